@@ -1,0 +1,9 @@
+"""One Python signature per fused op: native where a kernel is built, else its PyTorch reference.
+
+This is the layer under apex's own optimizers, norms and amp. Programs use those, or `amp_C`.
+"""
+
+from apex.kernels.arithmetic import axpby, check_finite, l2_norms, max_norms, scale, total_norm
+from apex.kernels.hashing import fingerprint
+
+__all__ = ["axpby", "check_finite", "fingerprint", "l2_norms", "max_norms", "scale", "total_norm"]

@@ -1,0 +1,86 @@
+"""Loads the compiled modules at first use, and says so when one is missing."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import threading
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+NATIVE_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+_BUILD_COMMAND = "pip install -v --no-build-isolation ."
+_TOOLS = {"cpu": "a C++ compiler", "cuda": "a C++ compiler and nvcc"}
+
+
+class KernelsMissingWarning(UserWarning):
+    """apex runs on PyTorch ops, with the same results, because a compiled module is missing."""
+
+
+class Backend(NamedTuple):
+    ops: Any  # a `torch.ops` namespace, or None
+    description: str
+
+
+class _ThreadState(threading.local):
+    reference_only = False
+
+
+_thread = _ThreadState()
+_loaded: dict[str, Backend] = {}
+_announced: set[str] = set()
+
+
+def _load(device_type: str) -> Backend:
+    spec = importlib.util.find_spec(f"apex.kernels._{device_type}")
+    if spec is None or spec.origin is None:
+        return Backend(None, "not built")
+    try:
+        torch.ops.load_library(spec.origin)
+    except OSError as error:
+        return Backend(None, f"built, but not loadable ({error.__cause__ or error})")
+    ops = getattr(torch.ops, f"apex_{device_type}")
+    return Backend(ops, ops.describe())
+
+
+def backend(device_type: str) -> Backend:
+    """The compiled module for "cpu" or "cuda", loaded once."""
+    if device_type not in _loaded:
+        _loaded[device_type] = _load(device_type)
+    return _loaded[device_type]
+
+
+def native_ops(device: torch.device, tensors: Iterable[torch.Tensor]) -> Any:
+    """The compiled ops that serve `device`, or None where the reference has to run."""
+    device_type = device.type
+    if device_type not in _TOOLS or _thread.reference_only:
+        return None
+    # Subclasses such as DTensor and FakeTensor have no memory of their own to hand to a kernel.
+    plain_dispatch = torch.Tensor.__torch_dispatch__
+    if any(kind.__torch_dispatch__ is not plain_dispatch for kind in set(map(type, tensors))):
+        return None
+    ops, description = backend(device_type)
+    if ops is None and device_type not in _announced:
+        _announced.add(device_type)
+        warnings.warn(
+            f"apex's {device_type.upper()} kernels are {description}, so slower PyTorch ops run in their "
+            f"place. To get them, install torch and {_TOOLS[device_type]}, then run `{_BUILD_COMMAND}` in "
+            "apex's source directory.",
+            KernelsMissingWarning,
+            stacklevel=2,
+        )
+    return ops
+
+
+@contextlib.contextmanager
+def reference_only() -> Iterator[None]:
+    """Run every op of this thread through its PyTorch reference."""
+    previous, _thread.reference_only = _thread.reference_only, True
+    try:
+        yield
+    finally:
+        _thread.reference_only = previous
