@@ -2,6 +2,7 @@
 
 Lists may be empty and may mix dtypes, devices and layouts. An output may be one of the inputs.
 A `flag` is one int32, on any device. It is set to 1 when an input is not finite, and never cleared.
+`skip` holds one value, or one for each tensor: where it is non-zero, nothing is done.
 """
 
 from __future__ import annotations
@@ -19,9 +20,11 @@ _L2_NORM = ListOp(reference.l2_norm, reads=1, norms=1)
 _MAX_NORM = ListOp(reference.max_norm, reads=1, norms=1)
 
 
-def scale(src: Tensors, dst: Tensors, factor: Scalar, flag: Tensor | None = None) -> None:
+def scale(
+    src: Tensors, dst: Tensors, factor: Scalar, flag: Tensor | None = None, *, skip: Tensor | None = None
+) -> None:
     """dst = src * factor."""
-    apply(_SCALE, [src, dst], [factor], flag=flag)
+    apply(_SCALE, [src, dst], [factor], flag=flag, skip=skip)
 
 
 def axpby(
@@ -32,13 +35,11 @@ def axpby(
     out: Tensors,
     flag: Tensor | None = None,
     check: int = -1,
-    *,
-    skip: Tensor | None = None,
 ) -> None:
     """out = a * x + b * y. `check` says what the flag watches: 0 for x, 1 for y, -1 for both."""
     if check not in (-1, 0, 1):
         raise RuntimeError(f"axpby: the argument to check must be 0 (x), 1 (y) or -1 (both), not {check!r}.")
-    apply(_AXPBY, [x, y, out], [a, b, check != 1, check != 0], flag=flag, skip=skip)
+    apply(_AXPBY, [x, y, out], [a, b, check != 1, check != 0], flag=flag)
 
 
 def check_finite(tensors: Tensors, flag: Tensor) -> None:

@@ -13,7 +13,6 @@ import torch
 
 NATIVE_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
-_BUILD_COMMAND = "pip install -v --no-build-isolation ."
 _TOOLS = {"cpu": "a C++ compiler", "cuda": "a C++ compiler and nvcc"}
 
 
@@ -54,6 +53,13 @@ def backend(device_type: str) -> Backend:
     return _loaded[device_type]
 
 
+def how_to_build(device_type: str) -> str:
+    return (
+        f"To get the kernels, install torch and {_TOOLS[device_type]}, then run "
+        "`pip install -v --no-build-isolation .` in apex's source directory."
+    )
+
+
 def native_ops(device: torch.device, tensors: Iterable[torch.Tensor]) -> Any:
     """The compiled ops that serve `device`, or None where the reference has to run."""
     device_type = device.type
@@ -68,8 +74,7 @@ def native_ops(device: torch.device, tensors: Iterable[torch.Tensor]) -> Any:
         _announced.add(device_type)
         warnings.warn(
             f"apex's {device_type.upper()} kernels are {description}, so slower PyTorch ops run in their "
-            f"place. To get them, install torch and {_TOOLS[device_type]}, then run `{_BUILD_COMMAND}` in "
-            "apex's source directory.",
+            f"place. {how_to_build(device_type)}",
             KernelsMissingWarning,
             stacklevel=2,
         )

@@ -37,7 +37,7 @@ def max_norm(x: Tensor, factor: Scalar) -> Outcome:
 
 def adam(
     g: Tensor, p: Tensor, m: Tensor, v: Tensor,
-    grad_scale: Scalar, l2: float, beta1: float, beta3: float, beta2: float, beta4: float,
+    grad_scale: Scalar, l2: Scalar, beta1: float, beta3: float, beta2: float, beta4: float,
     inv_c1: Scalar, inv_c2: Scalar, eps: float, decay: Scalar, lr: Scalar,
 ) -> Outcome:  # fmt: skip
     unscaled = g * grad_scale
@@ -48,7 +48,7 @@ def adam(
 
 def lamb_moments(
     g: Tensor, p: Tensor, m: Tensor, v: Tensor,
-    grad_scale: Scalar, l2: float, beta1: float, beta3: float, beta2: float, beta4: float,
+    grad_scale: Scalar, l2: Scalar, beta1: float, beta3: float, beta2: float, beta4: float,
     inv_c1: Scalar, inv_c2: Scalar, eps: float, decay: Scalar,
 ) -> Outcome:  # fmt: skip
     m, v = _moments(g * grad_scale + l2 * p, m, v, beta1, beta3, beta2, beta4)
@@ -65,8 +65,8 @@ def lamb_step(
 
 def sgd(
     g: Tensor, p: Tensor, buffer: Tensor | None,
-    grad_scale: Scalar, l2: float, momentum: float, undamped: float, first_run: bool, nesterov: bool,
-    decay: float, lr: Scalar,
+    grad_scale: Scalar, l2: Scalar, momentum: float, undamped: float, first_run: bool, nesterov: bool,
+    decay: Scalar, lr: Scalar,
 ) -> Outcome:  # fmt: skip
     direction = g = g * grad_scale + l2 * p
     if buffer is not None:
@@ -78,7 +78,7 @@ def sgd(
 
 def novograd(
     g: Tensor, p: Tensor, m: Tensor,
-    grad_scale: Scalar, l2: float, beta1: float, beta3: float, moment_scale: Scalar, decay: float, lr: Scalar,
+    grad_scale: Scalar, l2: Scalar, beta1: float, beta3: float, moment_scale: Scalar, decay: Scalar, lr: Scalar,
 ) -> Outcome:  # fmt: skip
     m = beta1 * m + beta3 * (g * grad_scale + l2 * p)
     p = p - lr * (m * moment_scale + decay * p)
@@ -86,7 +86,7 @@ def novograd(
 
 
 def adagrad(
-    g: Tensor, p: Tensor, h: Tensor, grad_scale: Scalar, l2: float, eps: float, decay: float, lr: Scalar
+    g: Tensor, p: Tensor, h: Tensor, grad_scale: Scalar, l2: Scalar, eps: float, decay: Scalar, lr: Scalar
 ) -> Outcome:
     g = g * grad_scale + l2 * p
     h = h + g * g

@@ -1,7 +1,172 @@
-"""What the fused optimizers share."""
+"""What the fused optimizers share: sorting parameters into batches, checking them, and loading state."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
+from torch import Tensor
+from torch.optim.optimizer import required
+
+from apex.kernels.checks import check_lists
+from apex.kernels.updates import Averaging, Weights
+from apex.optimizers import checkpoints
+from apex.optimizers.master_parameter import MasterParameter
+
+Group = dict[str, Any]
+State = dict[str, Any]
+Closure = Callable[[], Any] | None
+
+
+@dataclass
+class Batch:
+    """Parameters of one group that a single kernel call can update."""
+
+    group: Group
+    is_new: bool  # this is their first step
+    inv_scale: float
+    owners: list[Tensor] = field(default_factory=list)  # as they stand in the group
+    grads: list[Tensor] = field(default_factory=list)
+    params: list[Tensor] = field(default_factory=list)  # the owners, or their float32 masters
+    copies: list[Tensor] = field(default_factory=list)
+    states: list[State] = field(default_factory=list)
+    buffers: list[list[Tensor]] = field(default_factory=list)  # a list for each of the optimizer's state keys
+
+    @property
+    def weights(self) -> Weights:
+        return Weights(self.grads, self.params, self.copies or None, self.inv_scale)
+
+
+def averaging_of(group: Group, step: Any = None) -> Averaging:
+    step = group["step"] if step is None else step
+    return Averaging(
+        group["betas"], group["eps"], step, group["bias_correction"], group.get("grad_averaging", True)
+    )
+
+
+def refuse_amsgrad(name: str, amsgrad: bool) -> None:
+    if amsgrad:
+        raise RuntimeError(f"{name} has no AMSGrad variant; use torch.optim.Adam(amsgrad=True).")
 
 
 class FusedOptimizer(torch.optim.Optimizer):
-    """An optimizer whose step understands `MasterParameter`."""
+    """An optimizer whose step understands `MasterParameter`. Subclasses implement `_update`."""
+
+    _state_keys: tuple[str, ...] = ()
+    _options: tuple[str, ...] = ("set_grad_none",)  # the attributes that a copy or a pickle keeps
+
+    def add_param_group(self, param_group: Group) -> None:
+        if isinstance(param_group, dict):
+            _check_hyperparameters({**self.defaults, **param_group})
+        super().add_param_group(param_group)
+
+    def step(self, closure: Closure = None) -> Any:
+        """Update every parameter that has a gradient, and return the closure's value."""
+        return self._step(closure)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load this class's state, or that of its counterpart in torch.optim."""
+        with checkpoints.adapting(self):
+            super().load_state_dict(state_dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), **{name: getattr(self, name) for name in self._options}}
+
+    def _update(self, batches: list[Batch]) -> None:
+        raise NotImplementedError
+
+    def _state_dtype(self, param: Tensor) -> torch.dtype:
+        # Squared gradients underflow in float16, and bfloat16 loses the small steps of a running average.
+        return torch.promote_types(param.dtype, torch.float32)
+
+    def _adopt_group(self, group: Group, states: list[State]) -> None:
+        """Bring a saved group and its parameters' states, both copies, into this optimizer's form."""
+        if "step" in group:
+            group["step"] = int(group["step"])
+
+    def _own_masters(self) -> dict[Tensor, Tensor]:
+        """The float32 masters that the optimizer keeps by itself, without amp."""
+        return {}
+
+    def _batch_key(self, state: State) -> Hashable:
+        return None
+
+    def _count_steps(self) -> None:
+        for group in self.param_groups:
+            group["step"] = group.get("step", 0) + 1
+
+    def _step(self, closure: Closure) -> Any:
+        if torch.compiler.is_compiling():
+            # The step is fused already, and its changing counters would force a compilation each time.
+            return torch.compiler.disable(self._step)(closure)
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        with torch.no_grad():
+            masters = self._own_masters()
+            batches = [batch for group in self.param_groups for batch in self._sort(group, masters)]
+            for batch in batches:
+                self._fill_buffers(batch)
+            self._update(batches)
+        for batch in batches:
+            if batch.is_new:
+                for owner, state in zip(batch.owners, batch.states, strict=True):
+                    self.state[owner].update(state)
+            if batch.copies:
+                for owner in batch.owners:
+                    if type(owner) is MasterParameter:
+                        owner.model_is_current = True
+        return loss
+
+    def _sort(self, group: Group, masters: dict[Tensor, Tensor]) -> list[Batch]:
+        batches: dict[Hashable, Batch] = {}
+        for owner in group["params"]:
+            param, copy, scaled = owner, None, None
+            if type(owner) is MasterParameter:
+                copy, scaled = owner.model_param, owner.scaled_grad
+            elif masters and owner in masters:
+                param, copy = masters[owner], owner
+            grad, inv_scale = scaled or (owner.grad, 1.0)
+            if grad is None:
+                continue
+            if grad.is_sparse:
+                raise RuntimeError(
+                    f"{type(self).__name__} does not support sparse gradients; "
+                    "use dense ones, or torch.optim.SparseAdam for those parameters."
+                )
+            state = self.state.get(owner) or {}
+            is_new = state.get(self._state_keys[0]) is None
+            key = (is_new, inv_scale, copy is None, self._batch_key(state))
+            if (batch := batches.get(key)) is None:
+                batch = batches[key] = Batch(group, is_new, inv_scale)
+            batch.owners.append(owner)
+            batch.grads.append(grad)
+            batch.params.append(param)
+            batch.states.append(state)
+            if copy is not None:
+                batch.copies.append(copy)
+        return list(batches.values())
+
+    def _fill_buffers(self, batch: Batch) -> None:
+        """New state joins `self.state` only after the step, so an error leaves the optimizer as it was."""
+        if batch.is_new:
+            batch.states = [
+                {key: torch.zeros_like(param, dtype=self._state_dtype(param)) for key in self._state_keys}
+                for param in batch.params
+            ]
+        batch.buffers = [[state[key] for state in batch.states] for key in self._state_keys]
+        lists = [batch.params, batch.grads, *batch.buffers, *([batch.copies] if batch.copies else [])]
+        check_lists(f"{type(self).__name__} (parameters, gradients and state)", lists)
+
+
+def _check_hyperparameters(group: Group) -> None:
+    for name in ("lr", "eps", "weight_decay", "momentum"):
+        if group.get(name, required) is not required and not group[name] >= 0:
+            raise ValueError(f"{name} must be 0 or more, not {group[name]}.")
+    if "betas" in group and (len(group["betas"]) != 2 or not all(0 <= beta < 1 for beta in group["betas"])):
+        raise ValueError(f"betas must be two numbers from 0 to below 1, not {group['betas']}.")
+    if group.get("nesterov") and (group["momentum"] <= 0 or group["dampening"] != 0):
+        raise ValueError("Nesterov momentum needs momentum above 0 and dampening of 0.")

@@ -1,0 +1,188 @@
+"""Runs every kernel and its reference on the same awkward operands, and compares the results."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from apex import kernels
+from apex.kernels import norms, updates
+from apex.kernels.backends import NATIVE_DTYPES, reference_only
+from apex.kernels.updates import Averaging, Decay, Weights
+
+# Around the vector widths and the chunk sizes, with an empty tensor among them.
+SIZES = (1, 3, 0, 31, 64, 1027, 8192, 16384 + 8195)
+MANY_SIZES = (*(index % 7 for index in range(200)), 9001)  # more tensors than one CUDA launch holds
+# From several rows in a warp, through several warps for a row, to rows wider than a block.
+NORM_SHAPES = ((1, 1), (37, 7), (9, 64), (11, 516), (41, 1023), (7, 4100), (3, 8204), (2, 16391))
+
+
+class Operands:
+    """Makes the same tensors each time. Dtypes and misalignments rotate, so that rows mix them."""
+
+    def __init__(self, device: torch.device, sizes: Sequence[int], misaligned: bool) -> None:
+        self.device, self.sizes, self.misaligned = device, sizes, misaligned
+        self.made: list[Tensor] = []
+        self._random = torch.Generator("cpu").manual_seed(0)
+
+    def tensor(
+        self, shape: Sequence[int], dtype: torch.dtype, offset: int = 0, positive: bool = False
+    ) -> Tensor:
+        values = torch.randn(
+            offset + torch.Size(shape).numel(), generator=self._random, dtype=torch.float32, device="cpu"
+        )
+        self.made.append(
+            (values.abs() + 0.5 if positive else values).to(self.device, dtype)[offset:].view(shape)
+        )
+        return self.made[-1]
+
+    def tensors(self, dtypes: Sequence[torch.dtype] = NATIVE_DTYPES, positive: bool = False) -> list[Tensor]:
+        turn = len(self.made) // len(self.sizes)
+        return [
+            self.tensor([size], dtypes[index % len(dtypes)], index % 4 * self.misaligned, positive)
+            for index, size in enumerate(self.sizes, start=turn)
+        ]
+
+    def state(self, positive: bool = False) -> list[Tensor]:
+        return self.tensors([torch.float32], positive)
+
+    def weights(self, skip: int = 0) -> Weights:
+        copies = self.tensors(NATIVE_DTYPES[1:])
+        return Weights(self.tensors(), self.state(), copies, self.scalar(0.25), self.scalar(skip))
+
+    def scalar(self, value: float, dtype: torch.dtype = torch.float32) -> Tensor:
+        self.made.append(torch.tensor([value], dtype=dtype, device=self.device))
+        return self.made[-1]
+
+    def flag(self) -> Tensor:
+        return self.scalar(0, torch.int32)
+
+
+Case = Callable[[Operands], Sequence[Tensor | None] | None]
+
+_AVERAGING = Averaging((0.9, 0.99), 1e-6, 3)
+_DECAY = Decay(0.01, 0.02)
+
+
+def _overflow(make: Operands) -> None:
+    for position, value in ((0, torch.inf), (4099, torch.nan), (-1, -torch.inf)):
+        x = make.tensors()
+        x[-1][position] = value
+        kernels.check_finite(x, make.flag())
+        kernels.scale(x, make.tensors(), 0.5, make.flag())
+    kernels.check_finite(make.tensors(), make.flag())
+    for check in (0, 1):
+        kernels.axpby(1.0, x, 1.0, make.tensors(), make.tensors(), make.flag(), check)
+
+
+def _axpby(make: Operands) -> None:
+    x = make.tensors()
+    kernels.axpby(0.5, x, -3.0, make.tensors(), x, make.flag())
+
+
+def _adam(make: Operands) -> None:
+    for skip in (0, 1):
+        updates.adam(
+            make.weights(skip), make.state(), make.state(True), 0.1, _AVERAGING, _DECAY, unscale_grads=True
+        )
+
+
+def _sgd(make: Operands) -> None:
+    for momentum, nesterov, first in ((0, False, False), (0.9, False, True), (0.9, True, False)):
+        updates.sgd(
+            make.weights(),
+            make.tensors(),
+            0.1,
+            _DECAY,
+            momentum=momentum,
+            dampening=0.1,
+            nesterov=nesterov,
+            first_run=first,
+        )
+
+
+def _novograd(make: Operands) -> list[Tensor]:
+    return [
+        updates.novograd(
+            make.weights(),
+            make.state(),
+            None,
+            0.1,
+            _AVERAGING,
+            weight_decay=0.1,
+            reg_inside_moment=inside,
+            norm_type=2,
+        )
+        for inside in (False, True)
+    ]
+
+
+LIST_CASES: dict[str, Case] = {
+    "scale": lambda make: kernels.scale(make.tensors(), make.tensors(), 1 / 3, make.flag()),
+    "axpby": _axpby,
+    "overflow check": _overflow,
+    "L2 norm": lambda make: [kernels.l2_norms(make.tensors(), 0.5, make.flag())],
+    "max norm": lambda make: [kernels.max_norms(make.tensors(), 0.5)],
+    "fingerprint": lambda make: [kernels.fingerprint(make.tensors(NATIVE_DTYPES[1:]))],
+    "Adam": _adam,
+    "SGD": _sgd,
+    "LAMB": lambda make: updates.lamb(
+        make.weights(), make.state(), make.state(True), 0.1, _AVERAGING, _DECAY
+    ),
+    "NovoGrad": _novograd,
+    "Adagrad": lambda make: updates.adagrad(make.weights(), make.state(True), 0.1, 1e-6, _DECAY),
+}
+
+
+def _norm(make: Operands, shape: tuple[int, int], centered: bool, variant: int) -> list[Tensor | None]:
+    dtype, other = NATIVE_DTYPES[variant % 3], NATIVE_DTYPES[variant // 2 % 3]
+    offset, affine, from_output = variant // 3 % 2, variant % 5 != 4, variant % 4 == 1
+    weight = make.tensor(shape[1:], other, offset, positive=True) if affine else None
+    bias = make.tensor(shape[1:], other) if affine and centered else None
+    norm = norms.Norm(shape[1:], weight, bias, centered)
+    x, dy = make.tensor(shape, dtype, offset), make.tensor(shape, other)
+    ops = norms.kernel_for(norm, x)
+    y, statistics = norms.forward(ops, x, norm, 0.01, other)
+    # Backward takes `x` for the output too, so that it does not inherit the forward's rounding.
+    return [y, statistics, *norms.backward(ops, dy, x, statistics, norm, dtype, saved_is_output=from_output)]
+
+
+def compare(case: Case, device: torch.device, sizes: Sequence[int] = (), misaligned: bool = False) -> None:
+    """Raise AssertionError unless the kernels leave every operand and result as the references do."""
+    actual, expected = Operands(device, sizes, misaligned), Operands(device, sizes, misaligned)
+    results = case(actual) or ()
+    with reference_only():
+        expected_results = case(expected) or ()
+    for ours, theirs in zip([*actual.made, *results], [*expected.made, *expected_results], strict=True):
+        if ours is None or theirs is None or not theirs.is_floating_point():
+            torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+        elif not torch.equal(ours, theirs):
+            # Sums in another order differ by a few float32 steps, and may then round to a neighbouring value.
+            rtol, atol = max(torch.finfo(theirs.dtype).eps, 1e-5), 2e-5
+            if not torch.allclose(
+                ours, theirs, rtol, atol, equal_nan=True
+            ):  # the quick test; the next one explains
+                torch.testing.assert_close(ours, theirs, rtol=rtol, atol=atol, equal_nan=True)
+
+
+def checks(device: torch.device) -> Iterator[tuple[str, Callable[[], None]]]:
+    """The name of each kernel, and a function that raises AssertionError if it is wrong on `device`."""
+
+    def check_lists(case: Case) -> None:
+        for sizes, misaligned in ((SIZES, False), (SIZES, True), (MANY_SIZES, True)):
+            compare(case, device, sizes, misaligned)
+
+    def check_norm(centered: bool) -> None:
+        for variant, shape in enumerate(NORM_SHAPES * 3):
+            compare(
+                functools.partial(_norm, shape=shape, centered=centered, variant=variant + variant // 8),
+                device,
+            )
+
+    for name, case in LIST_CASES.items():
+        yield name, functools.partial(check_lists, case)
+    yield "LayerNorm", functools.partial(check_norm, True)
+    yield "RMSNorm", functools.partial(check_norm, False)

@@ -1,0 +1,7 @@
+"""The calling convention of the functions in `amp_C`."""
+
+from apex.multi_tensor_apply.multi_tensor_apply import MultiTensorApply
+
+multi_tensor_applier = MultiTensorApply(65536)
+
+__all__ = ["MultiTensorApply", "multi_tensor_applier"]

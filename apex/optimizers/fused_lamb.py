@@ -1,0 +1,72 @@
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from apex import kernels
+from apex.kernels import updates
+from apex.optimizers.base import Batch, FusedOptimizer, averaging_of, refuse_amsgrad
+
+
+class LambRule(FusedOptimizer):
+    """The update of both LAMB optimizers."""
+
+    _state_keys = ("exp_avg", "exp_avg_sq")
+    adam_w_mode: int
+    use_nvlamb: bool
+
+    def _apply_lamb(self, batches: list[Batch], all_weights: list[updates.Weights]) -> None:
+        if batches and (limit := self.defaults["max_grad_norm"]):
+            norms = [kernels.l2_norms(weights.grads, weights.grad_scale) for weights in all_weights]
+            total = kernels.total_norm(torch.cat([part.to(norms[0].device) for part in norms]))
+            clip = updates.clip_factor(total, limit)
+            all_weights = [
+                w._replace(grad_scale=updates.beside(w.grad_scale, total) * clip) for w in all_weights
+            ]
+        for batch, weights in zip(batches, all_weights, strict=True):
+            group, (m, v) = batch.group, batch.buffers
+            decay = updates.Decay.of(group["weight_decay"], bool(self.adam_w_mode))
+            # Without the trust ratio, LAMB is Adam.
+            update = updates.lamb if group["weight_decay"] or self.use_nvlamb else updates.adam
+            update(weights, m, v, group["lr"], averaging_of(group), decay)
+
+
+class FusedLAMB(LambRule):
+    """LAMB: Adam on globally clipped gradients, with each tensor's update rescaled to the norm of its weights.
+
+    Groups without weight decay are not rescaled, unless `use_nvlamb`. `max_grad_norm` of None or 0 does not clip.
+    """
+
+    _options = (*FusedOptimizer._options, "adam_w_mode", "use_nvlamb")
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        bias_correction: bool = True,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-6,
+        weight_decay: float = 0.01,
+        amsgrad: bool = False,
+        adam_w_mode: bool = True,
+        grad_averaging: bool = True,
+        set_grad_none: bool = True,
+        max_grad_norm: float | None = 1.0,
+        use_nvlamb: bool = False,
+    ) -> None:
+        refuse_amsgrad("FusedLAMB", amsgrad)
+        defaults = {"lr": lr, "bias_correction": bias_correction, "betas": betas, "eps": eps}
+        defaults |= {
+            "weight_decay": weight_decay,
+            "grad_averaging": grad_averaging,
+            "max_grad_norm": max_grad_norm,
+        }
+        super().__init__(params, defaults)
+        self.adam_w_mode = int(adam_w_mode)
+        self.set_grad_none = set_grad_none
+        self.use_nvlamb = use_nvlamb
+
+    def _update(self, batches: list[Batch]) -> None:
+        self._count_steps()
+        self._apply_lamb(batches, [batch.weights for batch in batches])

@@ -1,0 +1,84 @@
+"""FusedAdam and FusedLAMB in float32 against PyTorch's best, on 25M weights in 160 tensors."""
+
+import functools
+
+import torch
+from bandwidth import Contest, parse_device, print_table
+from torch import Tensor, nn
+from torch.profiler import profile
+
+from apex.optimizers import FusedAdam, FusedLAMB
+
+# Twenty blocks of four matrices and four vectors.
+SHAPES = [(1536, 512), (512, 512), (256, 512), (128, 512), (1536,), (512,), (256,), (128,)] * 20
+
+
+def make_params(device: str, multiple: int) -> list[nn.Parameter]:
+    params = [nn.Parameter(torch.rand(rows * multiple, *rest, device=device)) for rows, *rest in SHAPES]
+    for param in params:
+        param.grad = param.detach() - 0.5
+    return params
+
+
+class ForeachLamb:
+    """FusedLAMB's default update in as few foreach passes as it takes."""
+
+    def __init__(self, params: list[nn.Parameter]) -> None:
+        self.params: list[Tensor] = [param.detach() for param in params]
+        self.grads = [param.grad for param in params if param.grad is not None]
+        self.m, self.v = ([torch.zeros_like(param) for param in self.params] for _ in range(2))
+        self.count = 0
+
+    def step(
+        self,
+        lr: float = 1e-3,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        eps: float = 1e-6,
+        decay: float = 0.01,
+    ) -> None:
+        self.count += 1
+        total = torch.stack(torch._foreach_norm(self.grads)).norm()
+        grads = torch._foreach_div(self.grads, total.clamp(min=1.0))
+        torch._foreach_lerp_(self.m, grads, 1 - beta1)
+        torch._foreach_mul_(self.v, beta2)
+        torch._foreach_addcmul_(self.v, grads, grads, 1 - beta2)
+        del grads
+        root = (1 - beta2**self.count) ** 0.5
+        divisors = torch._foreach_sqrt(self.v)
+        torch._foreach_add_(divisors, eps * root)
+        steps = torch._foreach_mul(self.params, decay)
+        torch._foreach_addcdiv_(steps, self.m, divisors, root / (1 - beta1**self.count))
+        rates = lr * torch.stack(torch._foreach_norm(self.params)) / torch.stack(torch._foreach_norm(steps))
+        torch._foreach_addcmul_(self.params, steps, rates.unbind(), -1)
+
+
+def adam(device: str, multiple: int) -> Contest:
+    params = make_params(device, multiple)
+    ours, peer = FusedAdam(params, weight_decay=0.01), torch.optim.AdamW(params, fused=True)
+    return Contest(ours.step, peer.step, 7 * sum(param.nbytes for param in params))
+
+
+def lamb(device: str, multiple: int) -> Contest:
+    params = make_params(device, multiple)
+    # Passes over memory: 1 for the gradients' norm, 6 for the moments, 4 for the step.
+    return Contest(
+        FusedLAMB(params).step, ForeachLamb(params).step, 11 * sum(param.nbytes for param in params)
+    )
+
+
+def bytes_allocated_by_second_step(device: str) -> int:
+    optimizer = FusedAdam(make_params(device, 1))
+    optimizer.step()
+    with profile(profile_memory=True) as recording:
+        optimizer.step()
+    return sum(
+        max(event.self_cpu_memory_usage, event.self_device_memory_usage, 0) for event in recording.events()
+    )
+
+
+if __name__ == "__main__":
+    device = parse_device(__doc__)
+    contests = {"FusedAdam against AdamW(fused=True)": adam, "FusedLAMB against foreach": lamb}
+    print_table({name: functools.partial(make, device) for name, make in contests.items()}, device)
+    print(f"FusedAdam's second step allocates {bytes_allocated_by_second_step(device)} bytes.")

@@ -1,0 +1,48 @@
+#include <torch/csrc/stable/ops.h>
+
+#include <cstdlib>
+
+#include "kernels.h"
+
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
+namespace apex {
+namespace {
+
+const CpuKernels& choose_kernels() {
+#ifdef __x86_64__
+  const char* cap = std::getenv("ATEN_CPU_CAPABILITY");  // torch's own switch
+  unsigned eax, ebx, ecx, edx;
+  const bool has_f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c;
+  if (has_avx2 && !(cap && std::strcmp(cap, "default") == 0)) return kAvx2Kernels;
+#endif
+  return kPortableKernels;
+}
+
+const CpuKernels& kernels() {
+  static const CpuKernels& chosen = choose_kernels();
+  return chosen;
+}
+
+}  // namespace
+
+void parallel_for(int64_t count, int64_t grain, const std::function<void(int64_t, int64_t)>& body) {
+  torch::stable::parallel_for(0, count, grain, body);
+}
+
+int64_t thread_count() { return torch::stable::get_num_threads(); }
+
+std::string describe() { return kernels().name; }
+
+void apply_list_op(const Context&, const std::string& op, const std::vector<Row>& rows, const ListArgs& args) {
+  kernels().apply_list_op(op, rows, args);
+}
+
+void fingerprint(const Context&, const std::vector<Row>& rows, uint64_t* hashes) { kernels().fingerprint(rows, hashes); }
+void norm_forward(const Context&, const NormForward& args) { kernels().norm_forward(args); }
+void norm_backward(const Context& context, const NormBackward& args) { kernels().norm_backward(context, args); }
+
+}  // namespace apex

@@ -1,0 +1,121 @@
+// Loops over lists of tensors. Chunks are fixed by the sizes alone, so no result depends on the thread count.
+#pragma once
+
+#include "vec.h"
+// After vec.h, whose overloads the maths must see.
+#include "../common/fingerprint.h"
+#include "../common/list_ops.h"
+
+namespace apex {
+namespace {
+
+constexpr int64_t kChunk = 16384;
+
+struct Chunk {
+  int64_t row, begin, end;
+  int64_t position;  // of `begin`, among the elements of all rows
+};
+
+// Calls `run(chunk)` in parallel, then `collect(row, result)` for each chunk in order.
+template <class Result, class Run, class Collect>
+void for_each_chunk(const std::vector<Row>& rows, Run run, Collect collect) {
+  std::vector<Chunk> chunks;
+  int64_t total = 0;
+  for (size_t row = 0; row < rows.size(); total += rows[row++].size)
+    for (int64_t begin = 0; begin < rows[row].size; begin += kChunk)
+      chunks.push_back({static_cast<int64_t>(row), begin, smaller(begin + kChunk, rows[row].size), total + begin});
+
+  // Threads share out elements, not chunks, because the chunks of small tensors are short.
+  std::vector<Result> results(chunks.size());
+  parallel_for(total, kGrain, [&](int64_t begin, int64_t end) {
+    size_t c = std::partition_point(chunks.begin(), chunks.end(), [=](const Chunk& k) { return k.position < begin; }) -
+               chunks.begin();
+    for (; c < chunks.size() && chunks[c].position < end; ++c) results[c] = run(chunks[c]);
+  });
+  for (size_t c = 0; c < chunks.size(); ++c) collect(chunks[c].row, results[c]);
+}
+
+template <class Op, class V, int N>
+APEX_INLINE void run_vectors(const Op& op, const Row& row, int64_t index, Tally<V> (&tallies)[N]) {
+  V values[Op::kSlots][N] = {};
+  APEX_UNROLL for (int s = 0; s < Op::kReads; ++s) load(row.slots[s], index, values[s]);
+  APEX_UNROLL for (int n = 0; n < N; ++n) {
+    V slot[Op::kSlots];
+    APEX_UNROLL for (int s = 0; s < Op::kSlots; ++s) slot[s] = values[s][n];
+    op(slot, tallies[n]);
+    APEX_UNROLL for (int s = 0; s < Op::kSlots; ++s) values[s][n] = slot[s];
+  }
+  APEX_UNROLL for (int s = 0; s < Op::kSlots; ++s)
+    if (Op::kWrites >> s & 1) store(row.slots[s], index, values[s]);
+}
+
+// The op and the row come by value: as locals they are known not to change when a tensor is written.
+template <class Op>
+Tally<double> run_chunk(const Op op, const Row row, int64_t index, int64_t end) {
+  constexpr int kVectors = Op::kReads > 2 ? 2 : 4;
+  Tally<Vec> body[kVectors];
+  Tally<float> tail[1];
+  for (; index + kVectors * kLanes <= end; index += kVectors * kLanes) run_vectors(op, row, index, body);
+  for (; index < end; ++index) run_vectors(op, row, index, tail);
+
+  Tally<double> total{tail[0].probe, {tail[0].norm[0], tail[0].norm[1]}};
+  APEX_UNROLL for (int n = 0; n < kVectors; ++n) {
+    const Tally<Vec> part = body[n];
+    for (int lane = 0; lane < kLanes; ++lane) {
+      total.probe += part.probe[lane];
+      for (int k = 0; k < Op::kNorms; ++k) total.norm[k] = Op::template combine<double>(total.norm[k], part.norm[k][lane]);
+    }
+  }
+  return total;
+}
+
+template <class Op>
+void run_rows(const std::vector<Row>& rows, const ListArgs& args) {
+  std::vector<double> totals(Op::kNorms * rows.size());
+  for_each_chunk<Tally<double>>(
+      rows,
+      [&](const Chunk& chunk) {
+        if (args.skip.get(chunk.row) != 0) return Tally<double>{};
+        return run_chunk(op_for_row<Op>(args, chunk.row), rows[chunk.row], chunk.begin, chunk.end);
+      },
+      [&](int64_t row, const Tally<double>& part) {
+        if (args.flag && part.probe != 0) *args.flag = 1;
+        for (int k = 0; k < Op::kNorms; ++k) {
+          double& total = totals[k * rows.size() + row];
+          total = Op::combine(total, part.norm[k]);
+        }
+      });
+  for (size_t i = 0; i < totals.size(); ++i) args.norms[i] = Op::finish(totals[i]);
+}
+
+void run_list_op(const std::string& name, const std::vector<Row>& rows, const ListArgs& args) {
+  visit_op(name, [&](auto op) { run_rows<decltype(op)>(rows, args); });
+}
+
+uint64_t hash_chunk(const uint16_t* elements, int64_t index, int64_t end) {
+  Words keys;
+  for (int lane = 0; lane < kLanes; ++lane) keys[lane] = static_cast<uint32_t>(index / 2 + lane) * kPositionStep;
+  Longs sums{};
+  for (; index + 2 * kLanes <= end; index += 2 * kLanes, keys += kLanes * kPositionStep) {
+    const Longs mixed = Longs(mix_word(read<Words>(elements + index), keys));
+    sums += square_low_halves(mixed) + square_low_halves(mixed >> 32);
+  }
+  uint64_t sum = 0;
+  for (int lane = 0; lane < kLanes / 2; ++lane) sum += sums[lane];
+  for (; index < end; index += 2)
+    sum += hash_word(index + 1 < end ? read<uint32_t>(elements + index) : elements[index], index / 2);
+  return sum;
+}
+
+void run_fingerprint(const std::vector<Row>& rows, uint64_t* hashes) {
+  std::fill_n(hashes, rows.size(), 0);
+  for_each_chunk<uint64_t>(
+      rows,
+      [&](const Chunk& chunk) {
+        return hash_chunk(static_cast<const uint16_t*>(rows[chunk.row].slots[0].data), chunk.begin, chunk.end);
+      },
+      [&](int64_t row, uint64_t part) { hashes[row] += part; });
+}
+
+}  // namespace
+}  // namespace apex

@@ -1,0 +1,3 @@
+#include "../binding/ops.h"
+
+APEX_REGISTER_OPS(apex_cpu)

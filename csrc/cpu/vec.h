@@ -1,0 +1,119 @@
+// SIMD vectors of floats, and loads and stores that convert. Every function also takes V = float, for tails.
+#pragma once
+
+#include "kernels.h"
+
+#define APEX_UNROLL _Pragma("GCC unroll 8")
+#define APEX_INLINE_LAMBDA __attribute__((always_inline))
+
+namespace apex {
+namespace {
+
+#ifdef APEX_AVX2
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+
+using Vec = float __attribute__((vector_size(4 * kLanes)));
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Longs = uint64_t __attribute__((vector_size(4 * kLanes)));
+using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
+
+template <class V>
+constexpr int kWidth = sizeof(V) / sizeof(float);
+
+template <class T>
+APEX_INLINE T read(const void* address) {
+  T value;
+  std::memcpy(&value, address, sizeof(T));
+  return value;
+}
+
+template <class T>
+APEX_INLINE void write(void* address, T value) { std::memcpy(address, &value, sizeof(T)); }
+
+APEX_INLINE float from_half(uint16_t bits) { return c10::Half(bits, c10::Half::from_bits()); }
+APEX_INLINE uint16_t to_half(float x) { return c10::Half(x).x; }
+
+#ifdef APEX_AVX2
+APEX_INLINE Vec root(Vec x) { return _mm256_sqrt_ps(x); }
+APEX_INLINE Vec from_half(Shorts bits) { return _mm256_cvtph_ps(__m128i(bits)); }
+APEX_INLINE Shorts to_half(Vec x) { return Shorts(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+APEX_INLINE Words widen(Shorts x) { return Words(_mm256_cvtepu16_epi32(__m128i(x))); }
+APEX_INLINE Shorts narrow(Words x) {
+  return Shorts(_mm_packus_epi32(_mm256_castsi256_si128(__m256i(x)), _mm256_extracti128_si256(__m256i(x), 1)));
+}
+APEX_INLINE Longs square_low_halves(Longs x) { return Longs(_mm256_mul_epu32(__m256i(x), __m256i(x))); }
+#else
+APEX_INLINE Vec root(Vec x) { return Vec{sqrtf(x[0]), sqrtf(x[1]), sqrtf(x[2]), sqrtf(x[3])}; }
+APEX_INLINE Vec from_half(Shorts h) { return Vec{from_half(h[0]), from_half(h[1]), from_half(h[2]), from_half(h[3])}; }
+APEX_INLINE Shorts to_half(Vec x) { return Shorts{to_half(x[0]), to_half(x[1]), to_half(x[2]), to_half(x[3])}; }
+APEX_INLINE Words widen(Shorts x) { return __builtin_convertvector(x, Words); }
+APEX_INLINE Shorts narrow(Words x) { return __builtin_convertvector(x, Shorts); }
+APEX_INLINE Longs square_low_halves(Longs x) { return (x & 0xFFFFFFFFu) * (x & 0xFFFFFFFFu); }
+#endif
+
+APEX_INLINE uint32_t widen(uint16_t x) { return x; }
+APEX_INLINE uint16_t narrow(uint32_t x) { return static_cast<uint16_t>(x); }
+
+// The integer types with as many lanes as V.
+template <class V>
+struct Bits {
+  using Wide = Words;
+  using Narrow = Shorts;
+};
+template <>
+struct Bits<float> {
+  using Wide = uint32_t;
+  using Narrow = uint16_t;
+};
+
+template <class V>
+APEX_INLINE V from_bfloat16(typename Bits<V>::Narrow bits) {
+  const auto wide = widen(bits) << 16;
+  return read<V>(&wide);
+}
+
+template <class V>
+APEX_INLINE auto to_bfloat16(V x) {
+  using Wide = typename Bits<V>::Wide;
+  const Wide bits = read<Wide>(&x);
+  const Wide nearest_even = (bits + 0x7FFFu + (bits >> 16 & 1u)) >> 16;
+  return narrow(x == x ? nearest_even : Wide{} + 0x7FC0u);
+}
+
+// N vectors for each look at the dtype.
+template <class V, int N>
+APEX_INLINE void load(Array array, int64_t index, V (&out)[N]) {
+  using Narrow = typename Bits<V>::Narrow;
+  if (array.dtype == Dtype::kFloat) {
+    const float* from = static_cast<const float*>(array.data) + index;
+    APEX_UNROLL for (int n = 0; n < N; ++n) out[n] = read<V>(from + n * kWidth<V>);
+  } else if (array.dtype == Dtype::kHalf) {
+    const uint16_t* from = static_cast<const uint16_t*>(array.data) + index;
+    APEX_UNROLL for (int n = 0; n < N; ++n) out[n] = from_half(read<Narrow>(from + n * kWidth<V>));
+  } else if (array.dtype == Dtype::kBFloat16) {
+    const uint16_t* from = static_cast<const uint16_t*>(array.data) + index;
+    APEX_UNROLL for (int n = 0; n < N; ++n) out[n] = from_bfloat16<V>(read<Narrow>(from + n * kWidth<V>));
+  } else {
+    APEX_UNROLL for (int n = 0; n < N; ++n) out[n] = V{};
+  }
+}
+
+template <class V, int N>
+APEX_INLINE void store(Array array, int64_t index, const V (&values)[N]) {
+  if (array.dtype == Dtype::kFloat) {
+    float* to = static_cast<float*>(array.data) + index;
+    APEX_UNROLL for (int n = 0; n < N; ++n) write(to + n * kWidth<V>, values[n]);
+  } else if (array.dtype == Dtype::kHalf) {
+    uint16_t* to = static_cast<uint16_t*>(array.data) + index;
+    APEX_UNROLL for (int n = 0; n < N; ++n) write(to + n * kWidth<V>, to_half(values[n]));
+  } else if (array.dtype == Dtype::kBFloat16) {
+    uint16_t* to = static_cast<uint16_t*>(array.data) + index;
+    APEX_UNROLL for (int n = 0; n < N; ++n) write(to + n * kWidth<V>, to_bfloat16(values[n]));
+  }
+}
+
+}  // namespace
+}  // namespace apex
