@@ -1,7 +1,220 @@
 """Every private torch name that apex relies on. A test fails when torch moves one."""
 
-import torch
-import torch.fx._symbolic_trace
+from __future__ import annotations
 
-jit_tracing_state = torch._C._get_tracing_state
+import contextlib
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+import torch.autograd.forward_ad
+import torch.fx._symbolic_trace
+import torch.utils.checkpoint
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+_C: Any = torch._C
+
+# Tracers
+
+jit_tracing_state = _C._get_tracing_state
 is_fx_tracing = torch.fx._symbolic_trace.is_fx_symbolic_tracing
+without_dispatch_modes = _disable_current_modes
+without_function_modes = _C.DisableTorchFunction
+without_subclass_overrides = _C.DisableTorchFunctionSubclass
+
+
+def constant_under_dynamo(function: Function) -> Function:
+    """torch.compiler.assume_constant_result, without its import of dynamo, which takes seconds."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def is_recording_ops() -> bool:
+    """Whether make_fx or torch.export is recording."""
+    return (
+        _C._get_dispatch_mode(_C._TorchDispatchModeKey.PROXY) is not None
+        or torch._ops._get_dispatch_mode_pre_dispatch(_C._TorchDispatchModeKey.PROXY) is not None
+    )
+
+
+def tensors_are_virtual() -> bool:
+    """Whether ops give fake, batched or dual tensors, or a selective checkpoint counts them."""
+    return (
+        _C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or (
+            _C._len_torch_dispatch_stack() > 0
+            and (_C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None or may_be_in_checkpoint())
+        )
+    )
+
+
+@contextlib.contextmanager
+def jit_tracing_paused() -> Iterator[None]:
+    state = jit_tracing_state()
+    _C._set_tracing_state(None)
+    try:
+        yield
+    finally:
+        _C._set_tracing_state(state)
+
+
+class _StopAtFirstOp(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        raise RuntimeError
+
+
+def jit_tracer_knows(tensor: torch.Tensor) -> bool:
+    """Whether the running trace has a value for a tensor that requires grad."""
+    state = jit_tracing_state()
+    try:
+        with _StopAtFirstOp():  # or the error message prints every element
+            _C._get_value_trace(tensor)
+    except RuntimeError:
+        _C._set_tracing_state(state)  # the failure ends the trace
+        return False
+    return True
+
+
+def trace_as_constant(tensor: torch.Tensor, constant: torch.Tensor) -> Any:
+    """Make the running trace record `constant` wherever `tensor` is used. Returns the graph's value."""
+    value = _C._get_value_trace(constant)
+    _C._set_value_trace(tensor, value)
+    return value
+
+
+# The stack of function modes
+
+function_modes: Callable[[], list[TorchFunctionMode]] = torch.overrides._get_current_function_mode_stack
+
+
+def set_function_modes(modes: list[TorchFunctionMode]) -> None:
+    for _ in range(_C._len_torch_function_stack()):
+        _C._pop_torch_function_stack()
+    for mode in modes:
+        _C._push_on_torch_function_stack(mode)
+
+
+def default_device_mode() -> TorchFunctionMode | None:
+    """The mode behind torch.set_default_device, which insists on the bottom of the stack."""
+    return getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+
+
+def without_override_check(function: types.FunctionType) -> types.FunctionType:
+    """A copy of one of torch's Python functions that runs its body although a mode is on."""
+    names = dict(function.__globals__)
+    for check in ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic"):
+        names[check] = lambda *_: False
+    copy = types.FunctionType(function.__code__, names, None, function.__defaults__, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+native_functional = _C._nn
+
+# Tensors and modules
+
+
+def version(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()
+
+
+def tensors_on(storage: torch.UntypedStorage) -> int:
+    """How many tensors use this storage; the Python object itself holds the one other reference."""
+    return _C._storage_Use_Count(storage._cdata) - 1
+
+
+BatchNorm = nn.modules.batchnorm._BatchNorm
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def own_children(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def state_dict_hooks(module: nn.Module) -> list[Any]:
+    return list(module._state_dict_hooks.values())
+
+
+def refresh_rnn_weights(module: nn.Module) -> None:
+    if isinstance(module, nn.RNNBase):
+        module._init_flat_weights()
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    """The module inside torch.compile's wrapper."""
+    while "_orig_mod" in own_children(module):
+        module = own_children(module)["_orig_mod"]
+    return module
+
+
+# DataParallel calls this on each module; looked up on the instance.
+REPLICATE_METHOD = "_replicate_for_data_parallel"
+running_ddp: Callable[[], DistributedDataParallel | None] = DistributedDataParallel._get_active_ddp_module
+
+
+def mark_step_called(optimizer: torch.optim.Optimizer) -> None:
+    """Tell LR schedulers that a step was called, although it was skipped."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+SCHEDULER_MARK = "_wrapped_by_lr_sched"
+
+# Autograd and checkpoints
+
+backward_pass_id: Callable[[], int] = _C._current_graph_task_id  # -1 outside backward
+running_autograd_node = _C._current_autograd_node
+_CHECKPOINT_FILE = torch.utils.checkpoint.CheckpointFunction.forward.__code__.co_filename
+_RUN_BACKWARD = torch.autograd.graph._engine_run_backward.__code__
+
+
+def may_be_in_checkpoint() -> bool:
+    """A cheap test that is true inside the forward of either kind of checkpoint."""
+    return _C._autograd._top_saved_tensors_default_hooks(False) is not None or not (
+        _C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()
+    )
+
+
+def is_reentrant_checkpoint(node: object) -> bool:
+    return getattr(node, "_forward_cls", None) is torch.utils.checkpoint.CheckpointFunction
+
+
+def checkpoints_on_stack() -> tuple[list[Any], Any]:
+    """The objects behind the checkpoints whose forward is running, and the one being recomputed or None.
+
+    Any custom autograd Function counts as a possible checkpoint, since libraries write their own.
+    """
+    recording = []
+    frame: Any = sys._getframe()
+    while (frame := frame.f_back) is not None and (code := frame.f_code) is not _RUN_BACKWARD:
+        if code.co_name == "forward" and code.co_argcount and code.co_varnames[0] != "self":
+            context = frame.f_locals.get(code.co_varnames[0])
+            if isinstance(context, torch.autograd.function.FunctionCtx):
+                recording.append(context)
+        elif code.co_filename == _CHECKPOINT_FILE:
+            if code.co_name == "unpack_hook":
+                return recording, frame.f_locals["frame"]
+            if "gen" in code.co_varnames and (generator := frame.f_locals.get("gen")) is not None:
+                recording.append(generator.gi_frame.f_locals["new_frame"])
+    return recording, None

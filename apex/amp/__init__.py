@@ -1,0 +1,39 @@
+"""Automatic mixed precision that every PyTorch tracer can export."""
+
+from apex.amp import _initialize, lists, scaler
+from apex.amp._amp_state import _amp_state
+from apex.amp.cache import clear_cache
+from apex.amp.decorators import (
+    float_function,
+    half_function,
+    promote_function,
+    register_float_function,
+    register_half_function,
+    register_promote_function,
+)
+from apex.amp.frontend import initialize, load_state_dict, reset, state_dict
+from apex.amp.handle import init
+from apex.amp.scaling import master_params, scale_loss
+from apex.amp.scope import disable_casts
+
+__all__ = [
+    "_amp_state",
+    "_initialize",
+    "clear_cache",
+    "disable_casts",
+    "float_function",
+    "half_function",
+    "init",
+    "initialize",
+    "lists",
+    "load_state_dict",
+    "master_params",
+    "promote_function",
+    "register_float_function",
+    "register_half_function",
+    "register_promote_function",
+    "reset",
+    "scale_loss",
+    "scaler",
+    "state_dict",
+]

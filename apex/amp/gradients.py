@@ -1,0 +1,127 @@
+"""An optimizer's gradients on their way through a scaled backward pass."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from apex import _torch_private, kernels
+from apex.amp.deferred import DeferredGrads
+from apex.amp.masters import Master
+from apex.amp.scaler import LossScaler
+from apex.optimizers.master_parameter import MasterParameter
+
+
+class ScaledPass:
+    """From the first backward pass at one scale to the unscaling: several passes, with `delay_unscale`.
+
+    Earlier gradients are set aside and added back at the end. With `carry` they are scaled and left in
+    place instead, for DDP to reduce them along with the new ones.
+    """
+
+    def __init__(
+        self, plain: Sequence[Tensor], masters: Sequence[Master], scaler: LossScaler, carry: bool = False
+    ) -> None:
+        self.scaler, self.scale = scaler, float(scaler.loss_scale())
+        self.plain, self.masters = plain, masters
+        for master in masters:
+            if master.grad_was_cleared():
+                master.weight.grad = None
+            earlier = master.weight.grad
+            master.param.grad = None
+            if carry and earlier is not None:
+                master.param.grad, master.weight.grad = (earlier * self.scale).to(master.param.dtype), None
+        self.earlier = [_set_aside(param, self.scale if carry else None) for param in plain]
+
+    def abandon(self) -> None:
+        """Drop what a failed backward pass left, and put the earlier gradients back."""
+        for param, earlier in zip(self.plain, self.earlier, strict=True):
+            param.grad = earlier
+        for master in self.masters:
+            master.param.grad = master.seen_grad = None
+
+    def finish(self, deferred: DeferredGrads | None) -> None:
+        """gradient = new / scale + earlier, with the scaler's flag set if a new one is not finite."""
+        work = _Unscaling(self.scaler, self.scale)
+        for param, earlier in zip(self.plain, self.earlier, strict=True):
+            new = param.grad
+            param.grad = earlier if new is None else work.add(new, earlier, param, in_place=True)
+        for master in self.masters:
+            master.note_grad()
+            if (new := master.param.grad) is None:
+                continue
+            weight, earlier = master.weight, master.weight.grad
+            can_wait = earlier is None and isinstance(weight, MasterParameter) and _suits_kernels(new)
+            if deferred is not None and can_wait and master.param.requires_grad:
+                work.check_only.append(new)
+                deferred.defer(master, new, 1 / self.scale)
+            else:
+                weight.grad = work.add(new, earlier, weight, in_place=False)
+        work.run()
+
+
+def _set_aside(param: Tensor, carry_scale: float | None) -> Tensor | None:
+    grad = param.grad
+    if grad is None:
+        return None
+    if carry_scale is not None:
+        grad.detach().mul_(carry_scale)
+        return None
+    param.grad = None
+    # A view may be part of a DDP bucket, which the coming pass overwrites.
+    return grad.clone() if _torch_private.is_view(grad) else grad
+
+
+def _suits_kernels(grad: Tensor | None) -> bool:
+    return grad is None or (
+        grad.layout is torch.strided and grad.is_floating_point() and not grad.requires_grad
+    )
+
+
+class _Unscaling:
+    """Collects the gradients of one pass, so that each kind takes one kernel call."""
+
+    def __init__(self, scaler: LossScaler, scale: float) -> None:
+        self.scaler, self.scale = scaler, scale
+        self.check_only: list[Tensor] = []
+        self.first: tuple[list[Tensor], list[Tensor]] = [], []
+        self.accumulated: tuple[list[Tensor], list[Tensor], list[Tensor]] = [], [], []
+
+    def add(self, new: Tensor, earlier: Tensor | None, weight: Tensor, in_place: bool) -> Tensor:
+        """Returns the tensor that holds the result after `run`."""
+        if not (_suits_kernels(new) and _suits_kernels(earlier)):
+            return self._with_plain_ops(new.to(weight.dtype), earlier)
+        if earlier is None:
+            out = new if in_place else torch.empty_like(weight, requires_grad=False)
+            columns, row = self.first, (new, out)
+        else:
+            out = new if in_place else earlier
+            columns, row = self.accumulated, (new, earlier, out)  # type: ignore[assignment]
+        for column, tensor in zip(columns, row, strict=True):
+            column.append(tensor)
+        return out
+
+    def _with_plain_ops(self, new: Tensor, earlier: Tensor | None) -> Tensor:
+        """Sparse and complex gradients, and those that carry a graph."""
+        self.check_only.append(new)
+        unscaled = new / self.scale
+        if earlier is None:
+            return unscaled
+        return unscaled + earlier if earlier.is_sparse else earlier + unscaled
+
+    def run(self) -> None:
+        self.scaler.unscale(*self.first, None, scale_override=self.scale)
+        self.scaler.unscale_with_stashed(*self.accumulated, scale_override=(self.scale, 1.0, 1.0))
+        note_overflow(self.check_only, self.scaler)
+
+
+def note_overflow(grads: Sequence[Tensor], scaler: LossScaler) -> None:
+    if grads and (flag := scaler.overflow_flag(grads[0].device)) is not None:
+        kernels.check_finite([g if _suits_kernels(g) else _real_values(g.detach()) for g in grads], flag)
+
+
+def _real_values(grad: Tensor) -> Tensor:
+    values = grad.coalesce().values() if grad.is_sparse else grad
+    return values.abs() if values.is_complex() else values

@@ -1,0 +1,150 @@
+"""Starting and ending a policy, and the handle of the 2018 interface."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from apex.amp import cache, levels, scope, wrap
+from apex.amp import optimizer as amp_optimizer
+from apex.amp.rules import table
+from apex.amp.scaler import LossScaler
+from apex.amp.scaling import scaled
+from apex.amp.stash import find_stash
+from apex.amp.state import Policy, process, thread
+
+_step_hooks: list[torch.utils.hooks.RemovableHandle] = []
+
+
+def set_policy(policy: Policy | None) -> None:
+    process.policy = policy
+    cache.clear_cache()
+    while _step_hooks:
+        _step_hooks.pop().remove()
+    if policy is not None:
+        table.read_lists()
+        wrap.install()
+        _step_hooks.append(register_optimizer_step_post_hook(_forget_stepped_weights))
+    elif thread.export_policy is None:
+        wrap.uninstall()
+
+
+def _forget_stepped_weights(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    """For optimizers that amp was not given, whose native code may bump no version counter."""
+    if not torch.compiler.is_compiling() and find_stash(optimizer) is None:
+        with wrap.installed(False):
+            cache.forget(weight for group in optimizer.param_groups for weight in group["params"])
+
+
+def default_device_type() -> str:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    return "cpu" if accelerator is None else accelerator.type
+
+
+def init(
+    enabled: bool = True,
+    loss_scale: float | str = "dynamic",
+    enable_caching: bool = True,
+    verbose: bool = False,
+    allow_banned: bool = False,
+) -> AmpHandle:
+    """Switch on O1's casts without a model: on the accelerator if there is one, else on the CPU."""
+    policy = Policy(
+        torch.float16,
+        (default_device_type(),),
+        caching=enable_caching,
+        allow_banned=allow_banned,
+        verbose=verbose,
+    )
+    process.handle = AmpHandle(policy if enabled else None, levels.parse_loss_scale(loss_scale))
+    set_policy(policy if enabled else None)
+    return process.handle
+
+
+class AmpHandle:
+    def __init__(self, policy: Policy | None, loss_scale: float | str = "dynamic") -> None:
+        self._policy = policy
+        self._loss_scale = loss_scale
+
+    def is_active(self) -> bool:
+        return self._is_active and thread.disabled == 0
+
+    @property
+    def _is_active(self) -> bool:
+        return self._policy is not None and process.policy is self._policy
+
+    @_is_active.setter
+    def _is_active(self, active: bool) -> None:
+        if active != self._is_active:
+            set_policy(self._policy if active else None)
+
+    def _deactivate(self) -> None:
+        self._is_active = False
+
+    @property
+    def has_cache(self) -> bool:
+        return self._policy is not None and self._policy.caching
+
+    @property
+    def verbose(self) -> bool:
+        return self._policy is not None and self._policy.verbose
+
+    @property
+    def cache(self) -> dict[int, Tensor]:
+        """A snapshot of the cached 16-bit copies."""
+        return dict(enumerate(cache.copies()))
+
+    def remove_cache(self, param: Tensor) -> None:
+        cache.forget([param])
+
+    def _clear_cache(self) -> None:
+        cache.clear_cache()
+
+    def _disable_casts(self) -> contextlib.AbstractContextManager[None]:
+        return scope.disable_casts()
+
+    def scale_loss(self, loss: Tensor, optimizer: Any) -> contextlib.AbstractContextManager[Tensor]:
+        if self._policy is not None:
+            raise RuntimeError(
+                "handle.scale_loss is not supported. Use amp.initialize with amp.scale_loss, or "
+                "optimizer = handle.wrap_optimizer(optimizer) with optimizer.scale_loss(loss)."
+            )
+        return contextlib.nullcontext(loss)
+
+    def wrap_optimizer(self, optimizer: torch.optim.Optimizer, num_loss: int = 1) -> OptimWrapper:
+        return OptimWrapper(optimizer, self, num_loss)
+
+
+class OptimWrapper:
+    """An optimizer with a `scale_loss` of its own. The n-th loss since the last step has the n-th scale."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, handle: AmpHandle, num_loss: int) -> None:
+        self.optimizer = optimizer
+        self._handle = handle
+        self._loss_scaler = [LossScaler(handle._loss_scale) for _ in range(num_loss)]
+        self._losses_seen = 0
+
+    @contextlib.contextmanager
+    def scale_loss(self, loss: Tensor) -> Iterator[Tensor]:
+        if not self._handle.is_active():
+            yield loss
+            return
+        stash = find_stash(self.optimizer) or amp_optimizer.attach(self.optimizer, levels.resolve("O1"), {})
+        scaler = self._loss_scaler[self._losses_seen % len(self._loss_scaler)]
+        self._losses_seen += 1
+        with scaled(loss, [stash], scaler) as scaled_loss:
+            yield scaled_loss
+
+    def step(self, *args: Any, **kwargs: Any) -> Any:
+        self._losses_seen = 0
+        return self.optimizer.step(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "optimizer":  # not set yet, while unpickling
+            raise AttributeError(name)
+        return getattr(self.optimizer, name)

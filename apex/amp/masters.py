@@ -1,0 +1,84 @@
+"""Master weights: the tie between a 16-bit weight and the float32 tensor that the optimizer updates."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from apex import _torch_private, kernels
+
+
+class Master:
+    """`weight` is the truth, except where somebody has edited `param` since the two were last in step."""
+
+    def __init__(self, param: nn.Parameter, weight: nn.Parameter) -> None:
+        self.param = param
+        self.weight = weight
+        self.fingerprint: Tensor | None = None  # of `param`; edits through `.data` show nowhere else
+        self.seen_grad: tuple[weakref.ref[Tensor], int] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "seen_grad": None}
+
+    def note_grad(self) -> None:
+        """Remember the model's gradient as one that the master has taken in."""
+        grad = self.param.grad
+        self.seen_grad = None if grad is None else (weakref.ref(grad), _torch_private.version(grad))
+
+    def grad_was_cleared(self) -> bool:
+        """Whether `model.zero_grad()` has been at the gradient that was noted."""
+        grad = self.param.grad
+        return self.seen_grad is not None and (grad is None or (self._is_new(grad) and _is_zero(grad)))
+
+    def has_unseen_grad(self) -> bool:
+        grad = self.param.grad
+        return grad is not None and self._is_new(grad) and not _is_zero(grad)
+
+    def _is_new(self, grad: Tensor) -> bool:
+        seen = self.seen_grad
+        return seen is None or seen[0]() is not grad or seen[1] != _torch_private.version(grad)
+
+
+def _is_zero(grad: Tensor) -> bool:
+    return not (grad.float().coalesce().values() if grad.is_sparse else grad).any()
+
+
+def mark_in_step(masters: Sequence[Master]) -> None:
+    for master, fingerprint in zip(masters, _fingerprints(masters).unbind(), strict=True):
+        master.fingerprint = fingerprint
+
+
+@torch.no_grad()
+def take_model_edits(masters: Sequence[Master]) -> list[Master]:
+    """Carry edits of the model over to the masters, which keep their low bits elsewhere. Returns the edited."""
+    if not masters:
+        return []
+    current = _fingerprints(masters)
+    recorded = torch.stack([master.fingerprint.to(current.device) for master in masters])  # type: ignore[union-attr]
+    edited = [m for m, changed in zip(masters, (current != recorded).tolist(), strict=True) if changed]
+    for master in edited:
+        weight, values = master.weight, master.param.to(master.weight.device)
+        if weight.shape == values.shape:
+            weight.copy_(torch.where(weight.to(values.dtype) == values, weight, values))
+        else:
+            weight.data = values.to(weight.dtype, copy=True)
+    mark_in_step(edited)
+    return edited
+
+
+@torch.no_grad()
+def write_to_model(masters: Sequence[Master]) -> None:
+    """Copy the masters into the model. Follow it with `mark_in_step`."""
+    kernels.scale([master.weight for master in masters], [master.param for master in masters], 1.0)
+
+
+def _fingerprints(masters: Sequence[Master]) -> Tensor:
+    return kernels.fingerprint([_as_16_bit(master.param) for master in masters])
+
+
+def _as_16_bit(param: Tensor) -> Tensor:
+    return param if param.itemsize == 2 else param.detach().contiguous().view(-1).view(torch.float16)

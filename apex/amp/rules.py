@@ -1,0 +1,95 @@
+"""The table from torch's functions to casting rules, built from the lists and the user's registrations."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from apex.amp import casts, lists
+from apex.amp.casts import Rule
+
+_LISTS = (lists.other_overrides, lists.tensor_overrides, lists.torch_overrides, lists.functional_overrides)
+# For a name in two lists of a module, the later one here wins.
+_RULE_OF_LIST: dict[str, Rule] = {
+    "SEQUENCE_CASTS": casts.promote,
+    "CASTS": casts.promote,
+    "FP32_FUNCS": casts.to_float,
+    "FP16_FUNCS": casts.to_half,
+}
+_WRITING_OPERATORS = ("__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__", "__setitem__")
+# Ops that need more than their list's plain rule.
+_REFINED: dict[tuple[Callable[..., Any], Rule], Rule] = {
+    (F.scaled_dot_product_attention, casts.to_half): casts.attention(3),
+    (F.multi_head_attention_forward, casts.to_half): casts.attention(14, 16),
+    (torch.where, casts.promote): casts.select,
+    (Tensor.where, casts.promote): casts.select,
+    **{
+        (op, casts.to_half): casts.recurrent for op in (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
+    },
+    **{(getattr(Tensor, name), casts.promote): casts.to_receiver for name in _WRITING_OPERATORS},
+}
+
+
+class RuleTable:
+    def __init__(self) -> None:
+        self.by_function: dict[Any, Rule] = {}
+        self.rules: list[Rule] = []
+        self.registered: dict[Any, Rule] = {}
+        self.revision = 0  # compiled code is guarded on this
+        self._listed: dict[Any, Rule] = {}
+
+    def read_lists(self) -> None:
+        self._listed = dict(_listed_rules())
+        self._merge()
+
+    def register(self, function: Callable[..., Any], rule: Rule) -> None:
+        self.registered[function] = _REFINED.get((function, rule), rule)
+        self._merge()
+
+    def drop_registered(self) -> None:
+        self.registered.clear()
+        self._merge()
+
+    def _merge(self) -> None:
+        merged = self._listed | self.registered
+        if merged != self.by_function:
+            self.by_function = merged
+            self.rules = list(dict.fromkeys(merged.values()))
+            self.revision += 1
+
+
+def _listed_rules() -> Iterator[tuple[Any, Rule]]:
+    for function in (torch.masked_fill, Tensor.masked_fill, Tensor.masked_fill_):
+        yield function, casts.fill
+    for overrides in _LISTS:
+        for list_name, rule in _RULE_OF_LIST.items():
+            for name in getattr(overrides, list_name, ()):
+                if (function := _look_up(overrides.MODULE, name)) is not None:
+                    yield function, _REFINED.get((function, rule), rule)
+                if overrides.MODULE is not F and (in_place := _look_up(overrides.MODULE, f"{name}_")):
+                    yield in_place, _refuse_in_place(name) if rule is casts.to_float else casts.to_receiver
+        for name, message in getattr(overrides, "BANNED_FUNCS", ()):
+            yield getattr(overrides.MODULE, name), _banned(message)
+
+
+def _look_up(module: Any, dotted_name: str) -> Any:
+    return functools.reduce(lambda owner, name: getattr(owner, name, None), dotted_name.split("."), module)
+
+
+_banned = functools.cache(casts.banned)
+
+
+@functools.cache
+def _refuse_in_place(name: str) -> Rule:
+    return casts.refuse_half(
+        f"{name}_ cannot work in place on a 16-bit tensor under amp, because {name} needs float32. "
+        f"Write x = x.{name}(...) instead."
+    )
+
+
+table = RuleTable()

@@ -1,0 +1,110 @@
+"""`scale_loss`, and the weights whose gradients it leaves unscaled."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+
+from apex.amp import distributed, wrap
+from apex.amp.scaler import LossScaler
+from apex.amp.stash import Stash, find_stash, temporary_masters
+from apex.amp.state import process
+
+
+@contextlib.contextmanager
+def scale_loss(
+    loss: Tensor,
+    optimizers: Any,
+    loss_id: int = 0,
+    model: object = None,
+    delay_unscale: bool = False,
+    delay_overflow_check: bool = False,
+) -> Iterator[Tensor]:
+    """Yield the scaled loss to call `backward` on. On exit the optimizers' gradients are unscaled.
+
+    If one of them is not finite, the scale drops and each optimizer skips its next step.
+
+        with amp.scale_loss(loss, optimizer) as scaled_loss:
+            scaled_loss.backward()
+        torch.nn.utils.clip_grad_norm_(amp.master_params(optimizer), 1.0)
+        optimizer.step()
+
+    `optimizers` is one or a list. `loss_id` picks one of `initialize`'s `num_losses` scales. `delay_unscale`
+    leaves the gradients scaled for a later pass to add to. `delay_overflow_check` leaves the scale and the
+    skipping to the caller. `model` is ignored.
+    """
+    if not hasattr(process, "opt_properties"):
+        raise RuntimeError("amp.scale_loss needs model, optimizer = amp.initialize(model, optimizer) first.")
+    if not process.opt_properties.enabled:
+        yield loss
+        return
+    count = len(process.loss_scalers)
+    if not -count <= loss_id < count:
+        raise IndexError(
+            f"loss_id={loss_id} needs num_losses={loss_id + 1} in amp.initialize; it was {count}."
+        )
+    listed = optimizers if isinstance(optimizers, (list, tuple)) else [optimizers]
+    stashes = list(dict.fromkeys(map(_stash_of, listed)))
+    with scaled(loss, stashes, process.loss_scalers[loss_id], delay_unscale, delay_overflow_check) as result:
+        yield result
+
+
+def _stash_of(optimizer: Any) -> Stash:
+    if (stash := find_stash(optimizer)) is None:
+        raise RuntimeError(
+            f"This {type(optimizer).__name__} has not been through amp.initialize. Call "
+            "model, optimizer = amp.initialize(model, optimizer, ...) with every optimizer, copies included."
+        )
+    return stash
+
+
+@contextlib.contextmanager
+def scaled(
+    loss: Tensor,
+    stashes: list[Stash],
+    scaler: LossScaler,
+    delay_unscale: bool = False,
+    delay_overflow_check: bool = False,
+) -> Iterator[Tensor]:
+    if not isinstance(loss, Tensor):
+        raise TypeError(f"scale_loss takes the loss as a tensor, not as {type(loss).__name__}.")
+    in_use = temporary_masters or any(s.properties.master_weights or s.open_pass for s in stashes)
+    if not (in_use or scaler.dynamic or scaler.loss_scale() != 1.0):
+        yield loss.float()
+        return
+
+    taken: set[Tensor] = set()
+    with wrap.installed(False):
+        unreduced = [distributed.prepare_pass(stash) for stash in stashes]
+        begun = [stash for stash in stashes if stash.begin(scaler, taken)]
+    try:
+        yield loss.float() * scaler.loss_scale()
+    except BaseException:
+        for stash in begun:
+            if stash.open_pass is not None:
+                stash.open_pass.abandon()
+                stash.open_pass = None
+        raise
+    if delay_unscale:
+        return
+    with wrap.installed(False):
+        scaler.clear_overflow_state()
+        for stash, is_unreduced in zip(stashes, unreduced, strict=True):
+            if stash.open_pass is not None:
+                stash.open_pass.scaler = scaler
+            stash.unscale()
+            stash.unreduced_by = scaler if is_unreduced and not delay_overflow_check else None
+        # An overflow on one rank must wait for the reduction, or the ranks' scales would part.
+        waiting = bool(unreduced) and all(unreduced)
+        if not (delay_overflow_check or waiting) and scaler.update_scale(loss):
+            for stash in stashes:
+                stash.arm_skip(scaler)
+
+
+def master_params(optimizer: Any) -> Iterator[Tensor]:
+    """The tensors that the optimizer updates: clip these, since their gradients are the unscaled ones."""
+    for group in optimizer.param_groups:
+        yield from group["params"]
