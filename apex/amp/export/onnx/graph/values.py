@@ -1,0 +1,80 @@
+"""Small questions about nodes and values that several passes ask."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+import numpy as np
+import onnx_ir as ir
+
+from apex.amp.export.onnx.graph import ops
+
+FLOAT = ir.DataType.FLOAT
+HALF_TYPES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+DTYPES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16, "fp32": FLOAT}
+
+
+def is_float32(value: ir.Value | None) -> bool:
+    return value is not None and isinstance(value.type, ir.TensorType) and value.dtype == FLOAT
+
+
+def op_of(node: ir.Node) -> str:
+    """The operator's name, qualified unless it is a standard one."""
+    return f"{node.domain}::{node.op_type}" if node.domain else node.op_type
+
+
+def name_of(item: ir.Node | ir.Value) -> str:
+    return item.name or ""
+
+
+def inputs_of(node: ir.Node) -> list[ir.Value]:
+    return [value for value in node.inputs if value is not None]
+
+
+def subgraphs_of(node: ir.Node) -> list[ir.Graph]:
+    return [attr.as_graph() for attr in node.attributes.values() if attr.type == ir.AttributeType.GRAPH]
+
+
+def reads_of(node: ir.Node) -> Iterator[ir.Value]:
+    """Every value that the node or its subgraphs read."""
+    yield from inputs_of(node)
+    for graph in subgraphs_of(node):
+        yield from graph.outputs
+        for inner in graph:
+            yield from reads_of(inner)
+
+
+def initializers_of(model: ir.Model) -> list[ir.Value]:
+    return [value for graph in model.graphs() for value in graph.initializers.values()]
+
+
+def products_of(model: ir.Model) -> list[ir.Node]:
+    return [node for node in model.graph.all_nodes() if op_of(node) in ops.PRODUCTS]
+
+
+def upstream(values: Iterable[ir.Value], *, through: Callable[[ir.Node], bool]) -> set[ir.Node]:
+    """The producers of `values`, and in turn those of every node that `through` accepts."""
+    found: set[ir.Node] = set()
+    pending = list(values)
+    while pending:
+        node = pending.pop().producer()
+        if node is not None and node not in found:
+            found.add(node)
+            if through(node):
+                pending.extend(reads_of(node))
+    return found
+
+
+def read(tensor: ir.TensorProtocol | None) -> np.ndarray:
+    """A tensor's values. One on disk is not left mapped, so a pass over all weights holds only one."""
+    assert tensor is not None
+    if isinstance(tensor, ir.ExternalTensor) and tensor.dtype.bitwidth >= 8:
+        flat = np.fromfile(tensor.path, tensor.dtype.numpy(), tensor.size, offset=tensor.offset or 0)
+        return flat.reshape(tensor.shape.numpy())
+    return tensor.numpy()
+
+
+def peak_of(array: np.ndarray) -> float:
+    """The largest finite magnitude."""
+    if array.size == 0:
+        return 0.0
+    peak = max(float(array.max()), -float(array.min()))
+    return peak if np.isfinite(peak) else float(np.abs(array[np.isfinite(array)]).max(initial=0.0))
