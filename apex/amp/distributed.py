@@ -1,60 +1,183 @@
-"""What amp has to know of DistributedDataParallel, which itself sees only the 16-bit weights."""
+"""Keeps amp's state the same on every rank. Data parallelism itself sees only the model's weights."""
 
 from __future__ import annotations
 
+import dataclasses
+import io
 import weakref
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
 from apex import _torch_private
-from apex.amp.masters import take_model_edits
-from apex.amp.state import process
+from apex.amp import cache
+from apex.amp.masters import Master, mark_in_step, take_model_edits
+from apex.amp.state import process, warn
 
 if TYPE_CHECKING:
+    from apex.amp.scaler import LossScaler
     from apex.amp.stash import Stash
 
-# The wrappers that have run an initialised model, and their weights.
-_ddps: weakref.WeakKeyDictionary[DistributedDataParallel, set[Tensor]] = weakref.WeakKeyDictionary()
+
+@dataclasses.dataclass
+class _Followed:
+    weights: dict[Tensor, None]  # those that the wrapper reduces, in an order that all ranks share
+    trains_with_local_weights: bool = False  # on some rank: their overflow would show there alone
+
+
+# The wrappers that have run an initialised model.
+_ddps: weakref.WeakKeyDictionary[DistributedDataParallel, _Followed] = weakref.WeakKeyDictionary()
 
 
 @_torch_private.constant_under_dynamo
 def note_running_ddp() -> None:
-    if (ddp := _torch_private.running_ddp()) is not None and ddp not in _ddps:
-        _ddps[ddp] = set(ddp.parameters())
+    if (ddp := _torch_private.running_ddp()) is not None:
+        follow(ddp)
 
 
-def prepare_pass(stash: Stash) -> bool:
-    """Before a backward pass. Returns whether DDP will leave its gradients unreduced (`no_sync`)."""
+def follow(ddp: DistributedDataParallel) -> None:
+    if ddp not in _ddps:
+        named = ddp.module.named_parameters()
+        _ddps[ddp] = _Followed({param: None for name, param in named if name not in ddp.parameters_to_ignore})
+
+
+def prepare_pass(stashes: Sequence[Stash]) -> list[DistributedDataParallel]:
+    """Before a backward pass, whose wrappers it returns. The first pass makes the ranks start alike."""
     if not _ddps:
-        return False
-    plain, masters = stash.split()
-    params = [*plain, *(master.param for master in masters)]
-    ddps = [ddp for ddp, weights in _ddps.items() if not weights.isdisjoint(params)]
-    # DDP sets this in each forward: true if the backward pass that follows it reduces.
-    reducing = [ddp for ddp in ddps if ddp.require_forward_param_sync]
-    for ddp in reducing:
-        if ddp not in stash.synced_ddps:
-            stash.synced_ddps.add(ddp)
-            _take_first_ranks_state(stash, ddp)
-    return bool(ddps) and not reducing
+        return []
+    involved = {}
+    for stash in stashes:
+        params = _model_weights(stash)
+        for ddp, followed in list(_ddps.items()):
+            if not followed.weights.keys().isdisjoint(params):
+                involved[ddp] = None
+                if ddp not in stash.synced_ddps:
+                    stash.synced_ddps.add(ddp)
+                    _take_first_ranks_state(stash, ddp, stashes)
+    return list(involved)
 
 
-def _take_first_ranks_state(stash: Stash, ddp: DistributedDataParallel) -> None:
-    """DDP's own broadcast leaves the low bits of the masters, and the loss scales, as each rank had them."""
-    ignored = {param for name, param in ddp.module.named_parameters() if name in ddp.parameters_to_ignore}
-    masters = [m for m in stash.split()[1] if m.param in _ddps[ddp] and m.param not in ignored]
-    take_model_edits(masters)
+def left_unreduced(ddps: Sequence[DistributedDataParallel]) -> bool:
+    """Whether the pass ran under `no_sync`, which a wrapper records in its forward."""
+    return not all(ddp.require_forward_param_sync for ddp in ddps)
+
+
+def share_overflow(ddps: Sequence[DistributedDataParallel], scaler: LossScaler) -> None:
+    """Reduced gradients overflow on all ranks or on none, so only local weights cost a collective."""
+    for ddp in ddps:
+        if _ddps[ddp].trains_with_local_weights and (flag := scaler.overflow_flag(ddp.device)) is not None:
+            dist.all_reduce(flag, dist.ReduceOp.MAX, ddp.process_group)
+
+
+def stashes_with(params: Iterable[Tensor]) -> list[Stash]:
+    """Those of the optimizers that train any of these weights, in an order that all ranks share."""
+    position = {param: index for index, param in enumerate(params)}
+    found = []
+    for optimizer in process.optimizers:
+        stash = vars(optimizer)["_amp_stash"]
+        if held := [position[param] for param in _model_weights(stash) if param in position]:
+            found.append((min(held), len(held), type(optimizer).__name__, stash))
+    return [entry[-1] for entry in sorted(found, key=lambda entry: entry[:-1])]
+
+
+def agree_on_skips(stashes: Sequence[Stash], device: torch.device) -> None:
+    """After a reduction that came too late for `scale_loss`: all ranks follow the one that overflowed."""
     scalers = getattr(process, "loss_scalers", [])
-    scales = torch.tensor(
-        [(s._loss_scale, s._unskipped) for s in scalers], dtype=torch.float64, device=ddp.device
+    if not (stashes and any(scaler.dynamic for scaler in scalers)):
+        return
+    own = [stash.skip_message is None for stash in stashes] + _pack(scalers)
+    least = _least(own, device, None)
+    _unpack(least[len(stashes) :], scalers)
+    for stash, all_clean in zip(stashes, least, strict=False):
+        if not all_clean and stash.skip_message is None:
+            stash.arm_skip(scalers[0])
+
+
+def _model_weights(stash: Stash) -> dict[Tensor, Master | None]:
+    plain, masters = stash.split()
+    return {**dict.fromkeys(plain), **{master.param: master for master in masters}}
+
+
+def _has_local_weights(stash: Stash) -> bool:
+    reduced = set().union(*(followed.weights for followed in _ddps.values()))
+    return any(param.requires_grad and param not in reduced for param in _model_weights(stash))
+
+
+def _take_first_ranks_state(stash: Stash, ddp: DistributedDataParallel, in_pass: Sequence[Stash]) -> None:
+    """DDP's own broadcast misses the masters' low bits, the loss scales and the optimizer's state."""
+    followed, own = _ddps[ddp], _model_weights(stash)
+    held = [param in own for param in followed.weights]
+    has_state, is_first = bool(stash.optimizer.state), dist.get_rank(ddp.process_group) == 0
+    claims = [not any(map(_has_local_weights, in_pass)), has_state, has_state or not is_first]
+    none_local, all_have_state, first_has_state, *held_by_all = _least(
+        claims + held, ddp.device, ddp.process_group
     )
-    for tensor in (scales, *(master.weight.detach() for master in masters)):
-        packed = tensor.contiguous()
-        dist.broadcast(packed, dist.get_global_rank(ddp.process_group, 0), ddp.process_group)
-        tensor.copy_(packed)
-    for scaler, (scale, unskipped) in zip(scalers, scales.tolist(), strict=True):
+    followed.trains_with_local_weights |= not none_local
+    shared = {
+        param: own[param] for param, by_all in zip(followed.weights, held_by_all, strict=True) if by_all
+    }
+    _take_weights(shared, ddp)
+
+    scalers = getattr(process, "loss_scalers", [])
+    scales = torch.tensor(_pack(scalers), dtype=torch.float64, device=ddp.device)
+    _unpack(_first_ranks(scales, ddp).tolist(), scalers)
+
+    if none_local and first_has_state and not all_have_state:
+        (unsharded,) = _least([len(shared) == sum(held)], ddp.device, ddp.process_group)
+        if unsharded:
+            _take_optimizer_state(stash.optimizer, ddp)
+
+
+def _take_weights(weights: dict[Tensor, Master | None], ddp: DistributedDataParallel) -> None:
+    masters = [master for master in weights.values() if master is not None]
+    take_model_edits(masters)
+    for master in masters:
+        master.weight.detach().copy_(_first_ranks(master.weight, ddp))
+    differed = False
+    for param in weights:
+        if not torch.equal(values := _first_ranks(param, ddp), param):
+            param.data.copy_(values)  # the waiting backward pass would refuse a new version
+            differed = True
+    mark_in_step(masters)
+    if differed:
+        cache.forget(weights)
+        warn(
+            "This rank's weights were not rank 0's in the first forward pass, and are now replaced by them. "
+            "Load a checkpoint before wrapping the model in DistributedDataParallel, or on every rank."
+        )
+
+
+def _take_optimizer_state(optimizer: Optimizer, ddp: DistributedDataParallel) -> None:
+    # Through torch.save: a plain pickle would put every rank's copy on the first rank's GPU.
+    file = io.BytesIO()
+    torch.save(optimizer.state_dict(), file)
+    message = [file.getvalue()]
+    dist.broadcast_object_list(message, group=ddp.process_group, device=ddp.device, group_src=0)
+    if dist.get_rank(ddp.process_group) != 0:
+        optimizer.load_state_dict(torch.load(io.BytesIO(message[0]), map_location="cpu", weights_only=False))
+
+
+def _first_ranks(tensor: Tensor, ddp: DistributedDataParallel) -> Tensor:
+    values = tensor.detach().clone(memory_format=torch.contiguous_format)
+    dist.broadcast(values, group=ddp.process_group, group_src=0)
+    return values
+
+
+def _least(values: Sequence[float], device: torch.device, group: dist.ProcessGroup | None) -> list[float]:
+    tensor = torch.tensor(values, dtype=torch.float64, device=device)
+    dist.all_reduce(tensor, dist.ReduceOp.MIN, group)
+    return tensor.tolist()
+
+
+def _pack(scalers: Sequence[LossScaler]) -> list[float]:
+    return [value for scaler in scalers for value in (scaler._loss_scale, scaler._unskipped)]
+
+
+def _unpack(values: Sequence[float], scalers: Sequence[LossScaler]) -> None:
+    for scaler, scale, unskipped in zip(scalers, values[::2], values[1::2], strict=True):
         scaler._loss_scale, scaler._unskipped = scale, int(unskipped)

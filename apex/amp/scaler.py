@@ -19,6 +19,10 @@ _FLOOR_FOR_NON_FINITE_LOSS = 1.0
 class LossScaler:
     """One for each loss. Programs read and assign the underscored attributes, so they keep their names."""
 
+    # For a scaler that NVIDIA's FP16_Optimizer pickled, which lacks these two.
+    _scale_factor = 2.0
+    _warned_at_floor = False
+
     def __init__(
         self,
         loss_scale: float | str,

@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor
 
 from apex.amp import distributed, wrap
@@ -71,6 +72,8 @@ def scaled(
 ) -> Iterator[Tensor]:
     if not isinstance(loss, Tensor):
         raise TypeError(f"scale_loss takes the loss as a tensor, not as {type(loss).__name__}.")
+    with wrap.installed(False):
+        ddps = distributed.prepare_pass(stashes)
     in_use = temporary_masters or any(s.properties.master_weights or s.open_pass for s in stashes)
     if not (in_use or scaler.dynamic or scaler.loss_scale() != 1.0):
         yield loss.float()
@@ -78,7 +81,6 @@ def scaled(
 
     taken: set[Tensor] = set()
     with wrap.installed(False):
-        unreduced = [distributed.prepare_pass(stash) for stash in stashes]
         begun = [stash for stash in stashes if stash.begin(scaler, taken)]
     try:
         yield loss.float() * scaler.loss_scale()
@@ -92,14 +94,19 @@ def scaled(
         return
     with wrap.installed(False):
         scaler.clear_overflow_state()
-        for stash, is_unreduced in zip(stashes, unreduced, strict=True):
+        unreduced = distributed.left_unreduced(ddps)
+        for stash in stashes:
             if stash.open_pass is not None:
                 stash.open_pass.scaler = scaler
             stash.unscale()
-            stash.unreduced_by = scaler if is_unreduced and not delay_overflow_check else None
+            stash.holds_unreduced = unreduced
+            stash.unreduced_by = scaler if unreduced and not delay_overflow_check else None
         # An overflow on one rank must wait for the reduction, or the ranks' scales would part.
-        waiting = bool(unreduced) and all(unreduced)
-        if not (delay_overflow_check or waiting) and scaler.update_scale(loss):
+        if delay_overflow_check or unreduced:
+            return
+        distributed.share_overflow(ddps, scaler)
+        # The loss decides the scale's floor, but each rank has a loss of its own.
+        if scaler.update_scale(None if dist.is_available() and dist.is_initialized() else loss):
             for stash in stashes:
                 stash.arm_skip(scaler)
 

@@ -34,7 +34,8 @@ class Stash:
         self.deferred = DeferredGrads()
         self.has_gradients = False  # from a `scale_loss` since the last step
         self.skip_message: str | None = None
-        self.unreduced_by: LossScaler | None = None  # the scaler of passes under DDP's `no_sync`
+        self.holds_unreduced = False  # gradients of passes under DDP's `no_sync`
+        self.unreduced_by: LossScaler | None = None  # their scaler, while it is owed an overflow check
         self.synced_ddps: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self.replaced_methods: dict[str, Any] = {}
         self.lazy_init_called = True
@@ -66,7 +67,8 @@ class Stash:
                 if (master := known.get(param)) is None:
                     if not _needs_master(param):
                         continue
-                    values = (unrounded or {}).get(param, param).detach().float()
+                    # `.data`: with the weight's version counter, an edit would fail a waiting backward pass.
+                    values = (unrounded or {}).get(param, param).data.float()
                     master = known[param] = Master(param, nn.Parameter(values))
                     made.append(master)
                 if isinstance(self.optimizer, FusedOptimizer):
@@ -99,7 +101,7 @@ class Stash:
         plain = [param for param in plain if param not in taken]
         masters = [master for master in masters if master.weight not in taken]
         taken.update(self.weights())
-        self.open_pass = ScaledPass(plain, masters, scaler, carry=self.unreduced_by is not None)
+        self.open_pass = ScaledPass(plain, masters, scaler, carry=self.holds_unreduced)
         return True
 
     def unscale(self) -> None:
@@ -138,7 +140,7 @@ class Stash:
         )
 
     def drop_master_grads(self, masters: list[Master]) -> None:
-        self.has_gradients = False
+        self.has_gradients = self.holds_unreduced = False
         others = [o._amp_stash for o in process.optimizers if o is not self.optimizer]  # type: ignore[attr-defined]
         waiting = [other for other in others if other.has_gradients]
         shared = {weight for other in waiting for weight in other.masters.keys() & self.masters.keys()}
