@@ -1,0 +1,3 @@
+from apex.fused_dense.fused_dense import FusedDense, FusedDenseGeluDense
+
+__all__ = ["FusedDense", "FusedDenseGeluDense"]
