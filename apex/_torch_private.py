@@ -35,6 +35,27 @@ def constant_under_dynamo(function: Function) -> Function:
     return function
 
 
+@contextlib.contextmanager
+def strict_export_takes_global_hooks() -> Iterator[None]:
+    """With any global module hook, dynamo has to inline a wrapper of export's that it would skip."""
+    from torch._dynamo import functional_export, trace_rules
+
+    inlined = trace_rules.get_mod_inlinelist()
+    added = {functional_export.__file__.replace("\\", "/")} - inlined
+    inlined |= added
+    try:
+        yield
+    finally:
+        inlined -= added
+
+
+def allow_side_effects(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Under dynamo: call a function inside a checkpoint although it enters a mode."""
+    return torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(
+        function, *args, **kwargs
+    )
+
+
 def is_recording_ops() -> bool:
     """Whether make_fx or torch.export is recording."""
     return (
@@ -74,12 +95,17 @@ class _StopAtFirstOp(TorchDispatchMode):
         raise RuntimeError
 
 
+def _value_in_trace(boxed: list[torch.Tensor]) -> Any:
+    # Boxed, or the tracer names the value after our variable, on some passes of its check and not on others.
+    return _C._get_value_trace(boxed[0])
+
+
 def jit_tracer_knows(tensor: torch.Tensor) -> bool:
     """Whether the running trace has a value for a tensor that requires grad."""
     state = jit_tracing_state()
     try:
         with _StopAtFirstOp():  # or the error message prints every element
-            _C._get_value_trace(tensor)
+            _value_in_trace([tensor])
     except RuntimeError:
         _C._set_tracing_state(state)  # the failure ends the trace
         return False
@@ -88,7 +114,7 @@ def jit_tracer_knows(tensor: torch.Tensor) -> bool:
 
 def trace_as_constant(tensor: torch.Tensor, constant: torch.Tensor) -> Any:
     """Make the running trace record `constant` wherever `tensor` is used. Returns the graph's value."""
-    value = _C._get_value_trace(constant)
+    value = _value_in_trace([constant])
     _C._set_value_trace(tensor, value)
     return value
 
@@ -218,3 +244,32 @@ def checkpoints_on_stack() -> tuple[list[Any], Any]:
             if "gen" in code.co_varnames and (generator := frame.f_locals.get("gen")) is not None:
                 recording.append(generator.gi_frame.f_locals["new_frame"])
     return recording, None
+
+
+# TorchScript modules inside a traced model
+
+UNKNOWN_SCRIPT_MODULE = "not part of the active trace"
+
+
+def script_forward_as_function(module: Any) -> Callable[..., Any]:
+    """`module.forward` as a TorchScript function of its weights, which a tracer need not know the module for."""
+    with jit_tracing_paused():
+        frozen = _C._freeze_module(module._c, preserveParameters=True)
+        method = frozen._get_method("forward")
+        graph, weights = _C._jit_pass_lower_graph(method.graph, frozen)
+        function = _C._create_function_from_graph("forward", graph)
+    arguments = method.schema.arguments[1:]
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        rest = [kwargs.get(argument.name, argument.default_value) for argument in arguments[len(args) :]]
+        return function(*args, *rest, *weights)
+
+    return call
+
+
+def attributes_lost_in_freezing(module: Any) -> dict[str, Any]:
+    """What tracers expect of every TorchScript module, and torch.jit.freeze leaves out."""
+    lost: dict[str, Any] = {} if hasattr(module, "training") else {"training": False}
+    if isinstance(module, torch.jit.RecursiveScriptModule) and not hasattr(module, "_concrete_type"):
+        lost["_concrete_type"] = _C.ConcreteModuleType.from_jit_type(module._c._type())
+    return lost

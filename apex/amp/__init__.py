@@ -11,6 +11,8 @@ from apex.amp.decorators import (
     register_half_function,
     register_promote_function,
 )
+from apex.amp.export.mode import export_mode
+from apex.amp.export.onnx import export_onnx
 from apex.amp.frontend import initialize, load_state_dict, reset, state_dict
 from apex.amp.handle import init
 from apex.amp.scaling import master_params, scale_loss
@@ -21,6 +23,8 @@ __all__ = [
     "_initialize",
     "clear_cache",
     "disable_casts",
+    "export_mode",
+    "export_onnx",
     "float_function",
     "half_function",
     "init",

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from apex import _torch_private
 from apex.amp import cache
 from apex.amp.state import Policy
 
@@ -16,6 +17,8 @@ Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 Call = tuple[Args, Kwargs]
 Rule = Callable[[Policy, Args, Kwargs], Call]
+
+WRITING_OPERATORS = ("__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__", "__setitem__")
 
 
 def to_half(policy: Policy, args: Args, kwargs: Kwargs) -> Call:
@@ -192,3 +195,12 @@ def cast_tensor(policy: Policy, tensor: Tensor, dtype: torch.dtype) -> Tensor:
     if policy.caching and dtype is policy.dtype:
         return cache.cast(tensor, dtype)
     return tensor.to(dtype)
+
+
+@_torch_private.constant_under_dynamo
+def op_name(func: Any) -> str:
+    return getattr(func, "__name__", "")
+
+
+def writes_in_place(name: str) -> bool:
+    return name in WRITING_OPERATORS or (name.endswith("_") and not name.endswith("__"))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Iterator
@@ -16,7 +17,7 @@ from apex._tracing import is_symbolic_tracing, is_tracing
 from apex.amp import distributed, scope, wrap
 from apex.amp.casts import cast_tensor
 from apex.amp.containers import cast_floats, map_nested
-from apex.amp.levels import Properties
+from apex.amp.levels import HALF_DTYPES, Properties
 from apex.amp.state import thread
 
 
@@ -121,16 +122,18 @@ class ModelForward(Forward):
             thread.forwards -= 1
 
     def _call_compiled(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        if scope.configured_policy() is None or wrap.is_installed():
+        if scope.configured_policy() is None:
             return self.call_wrapped(module, args, kwargs)
-        with wrap.mode:
+        with contextlib.nullcontext() if wrap.is_installed() else wrap.mode, scope.marked_as_cast():
             return self.call_wrapped(module, args, kwargs)
 
     def _input_dtype(self, module: nn.Module) -> torch.dtype | None:
         dtype = self.properties.cast_model_type
+        if dtype in HALF_DTYPES and (thread.export_precision is not None or thread.export_policy is not None):
+            return None
         if dtype is None or not self.had_cast_weights:
-            return dtype if thread.export_precision is None else None
-        # The weights may be float32 again: for an export, or after `model.float()`.
+            return dtype
+        # The weights may be float32 again: after `model.float()`, or while another thread exports.
         latest = None
         for parameter in module.parameters():
             if parameter.dtype is dtype:

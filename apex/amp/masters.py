@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from apex import _torch_private, kernels
 
@@ -15,7 +15,7 @@ from apex import _torch_private, kernels
 class Master:
     """`weight` is the truth, except where somebody has edited `param` since the two were last in step."""
 
-    def __init__(self, param: nn.Parameter, weight: nn.Parameter) -> None:
+    def __init__(self, param: Tensor, weight: Tensor) -> None:
         self.param = param
         self.weight = weight
         self.fingerprint: Tensor | None = None  # of `param`; edits through `.data` show nowhere else

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -21,7 +22,6 @@ _RULE_OF_LIST: dict[str, Rule] = {
     "FP32_FUNCS": casts.to_float,
     "FP16_FUNCS": casts.to_half,
 }
-_WRITING_OPERATORS = ("__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__", "__setitem__")
 # Ops that need more than their list's plain rule.
 _REFINED: dict[tuple[Callable[..., Any], Rule], Rule] = {
     (F.scaled_dot_product_attention, casts.to_half): casts.attention(3),
@@ -31,7 +31,7 @@ _REFINED: dict[tuple[Callable[..., Any], Rule], Rule] = {
     **{
         (op, casts.to_half): casts.recurrent for op in (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
     },
-    **{(getattr(Tensor, name), casts.promote): casts.to_receiver for name in _WRITING_OPERATORS},
+    **{(getattr(Tensor, name), casts.promote): casts.to_receiver for name in casts.WRITING_OPERATORS},
 }
 
 
@@ -71,6 +71,10 @@ def _listed_rules() -> Iterator[tuple[Any, Rule]]:
             for name in getattr(overrides, list_name, ()):
                 if (function := _look_up(overrides.MODULE, name)) is not None:
                     yield function, _REFINED.get((function, rule), rule)
+                    if name.startswith("__") and hasattr(
+                        operator, name
+                    ):  # as a strict torch.export spells it
+                        yield getattr(operator, name), _REFINED.get((function, rule), rule)
                 if overrides.MODULE is not F and (in_place := _look_up(overrides.MODULE, f"{name}_")):
                     yield in_place, _refuse_in_place(name) if rule is casts.to_float else casts.to_receiver
         for name, message in getattr(overrides, "BANNED_FUNCS", ()):

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.fx import traceback as fx_traceback
 from torch.utils.data import get_worker_info
 
 from apex import _torch_private
@@ -18,15 +19,16 @@ from apex.amp.state import Policy, process, thread
 @contextlib.contextmanager
 def disable_casts() -> Iterator[None]:
     """Run a block of this thread without O1's casts. It nests, and works at any level or before `initialize`."""
-    _count_disabled(1)
+    thread.disabled += 1
     try:
-        yield
+        if torch.compiler.is_dynamo_compiling():
+            # Dynamo's graph may be run under the mode again, and of all our opt-outs it records only this.
+            with torch.autocast("cpu", enabled=torch.is_autocast_enabled("cpu")):
+                yield
+        else:
+            yield
     finally:
-        _count_disabled(-1)
-
-
-def _count_disabled(change: int) -> None:
-    thread.disabled += change
+        thread.disabled -= 1
 
 
 def configured_policy() -> Policy | None:
@@ -41,7 +43,7 @@ def policy_in_force() -> Policy | None:
     policy = configured_policy()
     if torch.compiler.is_dynamo_compiling():
         return _apply_opt_outs(policy, thread.disabled, _opt_out_blocks())
-    if is_symbolic_tracing() or get_worker_info() is not None:
+    if is_symbolic_tracing() or get_worker_info() is not None or _is_marked_as_cast():
         return None
     disabled, blocks = thread.disabled, _opt_out_blocks()
     in_backward = _torch_private.backward_pass_id() != -1
@@ -55,6 +57,17 @@ def policy_in_force() -> Policy | None:
             if not hasattr(checkpoint, "amp_record"):
                 checkpoint.amp_record = _Record(policy, disabled, blocks)
     return _apply_opt_outs(policy, disabled, blocks)
+
+
+def marked_as_cast() -> contextlib.AbstractContextManager[Any]:
+    """A strict torch.export traces dynamo's graph again, without the opt-outs. That pass must not cast."""
+    return (
+        fx_traceback.annotate({"apex": "cast"}) if torch.compiler.is_exporting() else contextlib.nullcontext()
+    )
+
+
+def _is_marked_as_cast() -> bool:
+    return torch.compiler.is_exporting() and "apex" in fx_traceback.get_current_meta().get("custom", ())
 
 
 def _apply_opt_outs(policy: Policy | None, disabled: int, autocast_blocks: int) -> Policy | None:

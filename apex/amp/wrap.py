@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from types import FrameType
@@ -17,7 +18,8 @@ from apex import _torch_private
 from apex._tracing import is_tracing
 from apex.amp import cache, scope
 from apex.amp.callsite import intercepted_frame, relay_from
-from apex.amp.casts import Args, Kwargs, tensors_in
+from apex.amp.casts import Args, Kwargs, op_name, tensors_in
+from apex.amp.levels import HALF_DTYPES
 from apex.amp.rules import table
 from apex.amp.state import thread
 
@@ -43,7 +45,11 @@ mode = CastMode()
 
 
 def _call_under_dynamo(func: Any, args: Args, kwargs: Kwargs) -> Any:
-    name = getattr(func, "__name__", "")
+    name = op_name(func)
+    if name == "tag_activation_checkpoint":  # dynamo traces the checkpointed code inside this handler
+        return func(
+            functools.partial(_torch_private.allow_side_effects, _with_mode, args[0]), *args[1:], **kwargs
+        )
     index = -1 if name in ("__get__", "__set__", "cpu") else _rule_index(func, table.revision)
     if index < 0 or (policy := scope.policy_in_force()) is None:
         return func(*args, **kwargs)
@@ -53,6 +59,11 @@ def _call_under_dynamo(func: Any, args: Args, kwargs: Kwargs) -> Any:
         # Dynamo does not look inside, where eager runs the softmax in float32.
         return result[0], result[1].float() if result[1].dtype is policy.dtype else result[1]
     return result
+
+
+def _with_mode(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with mode:
+        return function(*args, **kwargs)
 
 
 @_torch_private.constant_under_dynamo
@@ -86,6 +97,17 @@ def _cpu(frame: FrameType, func: Any, args: Args, kwargs: Kwargs) -> Any:
     return relay_from(frame)(func, args, kwargs)
 
 
+def _normalization(frame: FrameType, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """16-bit input with float32 weights is one op to torch, but exporters turn it into invalid ONNX."""
+    call, operands = relay_from(frame), tensors_in((*args, *kwargs.values()))
+    if (rule := table.by_function.get(func)) is not None and (policy := scope.policy_in_force()):
+        return call(func, *rule(policy, args, kwargs))
+    if args and is_tracing() and operands and args[0] is operands[0] and args[0].dtype in HALF_DTYPES:
+        if any(operand.dtype is torch.float32 for operand in operands):
+            return call(func, (args[0].float(), *args[1:]), kwargs).to(args[0].dtype)
+    return call(func, args, kwargs)
+
+
 def _untracked_write(frame: FrameType, func: Any, args: Args, kwargs: Kwargs) -> Any:
     """The op writes, or hands out the means to write, without bumping a version counter."""
     if not is_tracing():
@@ -111,6 +133,7 @@ def _untracked_writers() -> Iterator[Any]:
 _HANDLERS: dict[Any, Callable[[FrameType, Any, Args, Kwargs], Any]] = {
     F.multi_head_attention_forward: _attention,
     Tensor.cpu: _cpu,
+    **dict.fromkeys((F.batch_norm, F.instance_norm, torch.batch_norm, torch.instance_norm), _normalization),
     **dict.fromkeys((Tensor.backward, torch.autograd.backward, torch.autograd.grad), _backward),
     **dict.fromkeys(_untracked_writers(), _untracked_write),
 }

@@ -1,0 +1,152 @@
+"""One call of a tracer or exporter: what it may change, and the tensors that it cannot see."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from types import FrameType, MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from apex import _torch_private
+from apex.amp.callsite import is_relay
+from apex.amp.export.captured import CapturedTensor, Namer
+from apex.amp.export.snapshots import ModuleStates, RandomState
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_APEX = os.path.dirname(_torch_private.__file__) + os.sep
+_TRACERS = tuple(
+    os.path.join(_TORCH, *path.split("/"))
+    for path in (
+        "jit/_trace.py",
+        "onnx/",
+        "export/__init__.py",
+        "fx/_symbolic_trace.py",
+        "utils/tensorboard/_pytorch_graph.py",
+    )
+)
+
+
+@functools.cache
+def _is_tracer(filename: str) -> bool:
+    return filename.startswith(_TRACERS)
+
+
+def running_tracer() -> FrameType | None:
+    """The frame of the outermost call of a tracer or exporter in this thread."""
+    found, frame = None, sys._getframe(1)
+    while frame is not None:
+        if _is_tracer(frame.f_code.co_filename):
+            found = frame
+        frame = frame.f_back  # type: ignore[assignment]
+    return found
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """For our own work on tensors, which belongs in no graph."""
+    with (
+        _torch_private.without_function_modes(),
+        _torch_private.without_dispatch_modes(),
+        _torch_private.jit_tracing_paused(),
+    ):
+        yield
+
+
+class Trace:
+    def __init__(
+        self, frame: FrameType, report: Callable[[Tensor, Callable[[], CapturedTensor]], None]
+    ) -> None:
+        self.frame, self._report = frame, report
+        self._namer = Namer()
+        self._constants: dict[Tensor, Tensor] = {}
+        self._unreported: dict[Tensor, Any] = {}  # constants made ahead of use, with their graph values
+        self.modules = ModuleStates()
+        with unobserved():
+            self._random = RandomState()
+            self._latest_random = self._random.cpu
+            self._traced, owners = _modules_given_to(frame)
+        for module in (*self._traced, *owners):
+            self.save(module)
+
+    @property
+    def is_strict_export(self) -> bool:
+        return self.frame.f_code.co_filename == torch.export.__file__ and bool(
+            self.frame.f_locals.get("strict")
+        )
+
+    def save(self, module: nn.Module) -> None:
+        if not torch.compiler.is_exporting():  # torch.export runs on fake tensors, and restores attributes
+            with unobserved():
+                self.modules.add(module)
+
+    def note_random_state(self) -> None:
+        self._latest_random = torch.get_rng_state()
+
+    def undo(self) -> None:
+        with unobserved():
+            self.modules.restore()
+            # The end of a trace shows only at the next op, and the user may have set a seed in between.
+            if torch.equal(torch.get_rng_state(), self._latest_random):
+                self._random.restore()
+
+    def make_constants(self, tensors: Iterable[Any]) -> None:
+        """Under torch.jit.trace: have the graph hold each tensor that it cannot see as a detached copy."""
+        with _torch_private.without_function_modes():
+            for tensor in tensors:
+                if (
+                    isinstance(tensor, Tensor)
+                    and tensor.requires_grad
+                    and not _torch_private.jit_tracer_knows(tensor)
+                ):
+                    self._unreported[tensor] = _torch_private.trace_as_constant(
+                        tensor, self._constant(tensor)
+                    )
+
+    def report_constants(self, tensors: Iterable[Any], only_if_used: bool = False) -> None:
+        for tensor in tensors if self._unreported else ():
+            value = self._unreported.get(tensor) if isinstance(tensor, Tensor) else None
+            if value is not None and (not only_if_used or value.uses()):
+                del self._unreported[tensor]
+                self._report(tensor, functools.partial(self._describe, tensor))
+
+    def for_export(self, tensor: Tensor) -> Tensor:
+        """Under torch.export, whose own tensors are all fake: a real one that requires grad is unseen."""
+        with _torch_private.without_function_modes():
+            if type(tensor) not in (Tensor, nn.Parameter) or not tensor.requires_grad:
+                return tensor
+        self._report(tensor, functools.partial(self._describe, tensor))
+        return self._constant(tensor)
+
+    def _constant(self, tensor: Tensor) -> Tensor:
+        with unobserved():
+            if tensor not in self._constants:
+                self._constants[tensor] = tensor.detach().clone()
+            return self._constants[tensor]
+
+    def _describe(self, tensor: Tensor) -> CapturedTensor:
+        frames, frame = [], sys._getframe()
+        while frame is not self.frame and frame.f_back is not None:
+            if not frame.f_code.co_filename.startswith((_TORCH, _APEX)) and not is_relay(frame):
+                frames.append(frame)
+            frame = frame.f_back
+        with unobserved():
+            return self._namer.describe(tensor, frames[::-1], self._traced, self.frame.f_back or self.frame)
+
+
+def _modules_given_to(tracer: FrameType) -> tuple[list[nn.Module], list[nn.Module]]:
+    """The modules among a tracer's arguments, and those whose bound methods are."""
+    code = tracer.f_code
+    arguments = [tracer.f_locals.get(name) for name in code.co_varnames[: code.co_argcount]]
+    arguments += tracer.f_locals.get("args", ()) if not code.co_argcount else ()  # a decorator's
+    methods = [
+        value for value in arguments if type(value) is MethodType and isinstance(value.__self__, nn.Module)
+    ]
+    traced = [value for value in arguments if isinstance(value, nn.Module)]
+    traced += [method.__self__ for method in methods if method.__name__ == "forward"]
+    return traced, [method.__self__ for method in methods]

@@ -1,0 +1,197 @@
+"""The function mode and module hooks through which `export_mode` follows its thread."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.overrides import TorchFunctionMode
+
+from apex import _torch_private
+from apex.amp import casts
+from apex.amp.callsite import intercepted_frame, relay_from
+from apex.amp.export import precision, wrappers
+from apex.amp.export.captured import CapturedTensor
+from apex.amp.export.snapshots import TrainingFlags
+from apex.amp.export.trace import Trace, running_tracer, unobserved
+from apex.amp.state import thread
+
+_BACKWARD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+
+
+class Listener:
+    """What one `export_mode` block learns."""
+
+    def __init__(self, flags: TrainingFlags) -> None:
+        self.flags = flags
+        self.captured: list[CapturedTensor] = []
+        self.tensors: set[Tensor] = set()
+        self.traced = self.trained = False
+
+
+class Watcher(TorchFunctionMode):
+    """One for a thread's outermost `export_mode`. Tracers announce nothing, so it reads the call stack."""
+
+    def __init__(self) -> None:
+        self.listeners: list[Listener] = []
+        self._trace: Trace | None = None
+        self._after_trace = contextlib.ExitStack()
+        self._calls: list[tuple[nn.Module, contextlib.ExitStack]] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_dynamo_compiling():
+            return func(*args, **kwargs)
+        call = relay_from(intercepted_frame())
+        if (trace := self._current_trace()) is None:
+            if func in _BACKWARD:
+                for listener in self.listeners:
+                    listener.trained = True
+            return call(func, args, kwargs)
+
+        name = casts.op_name(func)
+        if torch.compiler.is_exporting():
+            if self._in_model and name != "__get__":
+                args, kwargs = casts.map_tensors(trace.for_export, args, kwargs)
+        else:
+            tensors = casts.tensors_in((*args, *kwargs.values()))
+            if casts.writes_in_place(name) or "out" in kwargs or kwargs.get("max_norm") is not None:
+                with unobserved():
+                    for tensor in tensors:
+                        trace.modules.before_write(tensor)
+            if torch.jit.is_tracing():
+                trace.make_constants(tensors)
+                trace.report_constants(tensors, only_if_used=name == "__get__")
+        # What autocast has cached is invisible to a tracer too.
+        autocast_caches = torch.is_autocast_cache_enabled()
+        torch.set_autocast_cache_enabled(False)
+        try:
+            return call(func, args, kwargs)
+        finally:
+            torch.set_autocast_cache_enabled(autocast_caches)
+            if name == "__get__" and torch.jit.is_tracing():
+                trace.report_constants(args, only_if_used=True)
+            trace.note_random_state()
+
+    @property
+    def _in_model(self) -> bool:
+        return bool(self._calls)
+
+    def _current_trace(self) -> Trace | None:
+        frame = running_tracer()
+        if self._trace is not None and self._trace.frame is not frame:
+            self.end_trace()
+        if self._trace is None and frame is not None:
+            self._trace = Trace(frame, self._report)
+            if self._trace.is_strict_export:
+                precision.refuse_kept_modules("torch.export.export(strict=True)", "Pass strict=False.")
+                self._after_trace.enter_context(_torch_private.strict_export_takes_global_hooks())
+            for listener in self.listeners:
+                listener.traced = True
+        return self._trace
+
+    def end_trace(self) -> None:
+        """Undo the latest trace, unless it is still running: a model may enter `export_mode` itself."""
+        if (trace := self._trace) is not None and trace.frame is not running_tracer():
+            self._trace = None
+            self._after_trace.close()
+            trace.undo()
+            for listener in self.listeners:
+                listener.flags.restore()
+
+    def _report(self, tensor: Tensor, describe: Callable[[], CapturedTensor]) -> None:
+        if unaware := [listener for listener in self.listeners if tensor not in listener.tensors]:
+            entry = describe()
+            for listener in unaware:
+                listener.tensors.add(tensor)
+                listener.captured.append(entry)
+
+    def before_module(self, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        if (trace := self._current_trace()) is not None:
+            trace.save(module)
+            if torch.jit.is_tracing():  # ahead of use: TorchScript and custom autograd Functions show no op
+                trace.make_constants(_held_by(module))
+        undo = contextlib.ExitStack()
+        self._calls.append((module, undo))
+        return wrappers.before_call(module, args, undo)
+
+    def after_module(self, module: nn.Module) -> None:
+        if self._calls and self._calls[-1][0] is module:
+            self._calls.pop()[1].close()
+        if self._trace is not None and torch.jit.is_tracing():
+            self._trace.report_constants(_held_by(module), only_if_used=True)
+            self._trace.note_random_state()
+
+    def close(self) -> None:
+        while self._calls:  # a KeyboardInterrupt skips the hooks
+            self._calls.pop()[1].close()
+
+
+def _held_by(module: nn.Module) -> list[Any]:
+    return [*module.parameters(isinstance(module, torch.jit.ScriptModule)), *vars(module).values()]
+
+
+_watching = threading.local()
+
+
+def _before_module(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    if not thread.exporting:
+        return None
+    if not torch.compiler.is_dynamo_compiling():
+        args = _watching.watcher.before_module(module, args)
+    cast = precision.before_module(module, args)
+    return args if cast is None else cast
+
+
+def _after_module(module: nn.Module, args: Any, output: Any) -> None:
+    if thread.exporting:
+        precision.after_module(module)
+        if not torch.compiler.is_dynamo_compiling():
+            _watching.watcher.after_module(module)
+
+
+class _Hooks:
+    """torch's module hooks are global, and threads that export at the same time share one pair."""
+
+    lock = threading.Lock()
+    users = 0
+    handles: list[torch.utils.hooks.RemovableHandle] = []
+
+    @classmethod
+    def count(cls, change: int) -> None:
+        with cls.lock:
+            cls.users += change
+            if cls.users and not cls.handles:
+                cls.handles = [
+                    register_module_forward_pre_hook(_before_module),
+                    register_module_forward_hook(_after_module, always_call=True),
+                ]
+            while not cls.users and cls.handles:
+                cls.handles.pop().remove()
+
+
+@contextlib.contextmanager
+def watching(listener: Listener) -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
+        if not thread.exporting:
+            _watching.watcher = undo.enter_context(Watcher())
+            undo.callback(delattr, _watching, "watcher")
+            undo.callback(_watching.watcher.close)
+            _Hooks.count(1)
+            undo.callback(_Hooks.count, -1)
+            thread.exporting = True
+            undo.callback(setattr, thread, "exporting", False)
+        watcher: Watcher = _watching.watcher
+        watcher.end_trace()
+        watcher.listeners.append(listener)
+        undo.callback(watcher.listeners.remove, listener)
+        yield
+
+
+def end_trace() -> None:
+    _watching.watcher.end_trace()
