@@ -11,7 +11,7 @@ from apex.amp.export.onnx.calls import example_call, require_dynamic, sample_cal
 from apex.amp.export.onnx.destination import Destination
 from apex.amp.export.onnx.report import ExportReport
 from apex.amp.export.onnx.request import Request
-from apex.amp.export.onnx.subject import Selector, select_modules, unwrap
+from apex.amp.export.onnx.subject import Selector, select_modules, unwrap, with_fp32_script
 from apex.amp.export.onnx.worker import worker
 
 
@@ -67,10 +67,11 @@ def export_onnx(
     if not (exporter.get("dynamic_shapes") or exporter.get("dynamic_axes")):
         for number, call in enumerate(calls):
             require_dynamic(f"samples[{number}]", call, example, dict.fromkeys(example.tensors, ()))
-    request = Request(
-        inner, example, calls, precision, select_modules(model, keep_fp32), float(tolerance), verify, exporter
-    )
+    kept = select_modules(model, keep_fp32)
     destination = Destination(f)
+    request = Request(
+        with_fp32_script(inner), example, calls, precision, kept, float(tolerance), verify, exporter
+    )
     with destination.scratch() as scratch, worker(scratch / "worker.log") as build:
         from apex.amp.export.onnx.pipeline import run  # needs the optional packages
 

@@ -162,8 +162,8 @@ def result_leaves(result: Any) -> Iterator[Any]:
             yield leaf
         else:
             raise TypeError(
-                f"The model returns a {type(leaf).__name__}, which ONNX cannot hold. Return tensors, alone or "
-                "in tuples, lists and dicts; for a transformers cache, set use_cache=False."
+                f"The model returns a {type(leaf).__name__}, which ONNX cannot hold. Return tensors, alone "
+                "or in tuples, lists and dicts; for a transformers cache, set use_cache=False."
             )
 
 

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ ANY_SIZE = range(1, sys.maxsize)
 @dataclasses.dataclass
 class Capture:
     model: ir.Model
-    inputs: dict[str, int]  # for each graph input, the leaf of a Call that feeds it
+    inputs: list[int]  # for each graph input, the leaf of a Call that feeds it
     outputs: list[int]  # for each graph output, the leaf of the model's result
     sizes: dict[tuple[int, int], range]  # the declared limits of a leaf's axis
 
@@ -30,6 +30,10 @@ def capture_with_dynamo(model: torch.nn.Module, call: Call, options: dict[str, A
     # A dict at the end of args would be taken for keywords.
     args = (*args, {}) if args and isinstance(args[-1], dict) and not kwargs else args
     options = {"verbose": False, **options, "dynamo": True, "optimize": False}
+    # torch names values, not outputs, and loses a name where an output is an input or another output.
+    output_names = options.pop("output_names", None) or ()
+    if axes := options.get("dynamic_axes"):
+        options["dynamic_axes"] = {name: axes[name] for name in axes if name not in output_names} or None
     program = torch.onnx.export(model, args, None, kwargs=kwargs, **options)
     assert program is not None and program.exported_program is not None
     exported, signature = program.exported_program, program.exported_program.graph_signature
@@ -47,8 +51,20 @@ def capture_with_dynamo(model: torch.nn.Module, call: Call, options: dict[str, A
         for axis, size in enumerate(getattr(examples[given[index].name], "shape", ()))
         if (bounds := limits.get(str(size))) is not None
     }
-    names = [value.name or "" for value in program.model.graph.inputs]
-    return Capture(program.model, dict(zip(names, inputs, strict=True)), outputs, sizes)
+    _name_outputs(program.model.graph, output_names)
+    return Capture(program.model, inputs, outputs, sizes)
+
+
+def _name_outputs(graph: ir.Graph, names: Sequence[str]) -> None:
+    if len(names) > len(graph.outputs):
+        raise ValueError(f"output_names has {len(names)} names for {len(graph.outputs)} outputs.")
+    for index, value in enumerate(graph.outputs):
+        if value.producer() is None or value in graph.outputs[:index]:
+            copy = ir.Value(name=f"output_{index}", type=value.type, shape=value.shape)
+            graph.append(ir.node("Identity", [value], outputs=[copy]))
+            graph.outputs[index] = copy
+    for value, name in zip(graph.outputs, names, strict=False):
+        value.name = name
 
 
 class _FlatCall(torch.nn.Module):
@@ -108,7 +124,7 @@ def capture_with_torchscript(
     leaves = dict(zip(names, fed, strict=True))
     if unknown := [value.name for value in inputs if value.name not in leaves]:
         raise ValueError(f"The exported graph has inputs that args do not give: {unknown}. Add them to args.")
-    return Capture(traced, {name: leaves[name] for value in inputs if (name := value.name)}, outputs, {})
+    return Capture(traced, [leaves[value.name or ""] for value in inputs], outputs, {})
 
 
 def _drop_wrapper_from_names(graph: ir.Graph) -> None:

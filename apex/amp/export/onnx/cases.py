@@ -21,7 +21,7 @@ class Cases:
         self._outputs = capture.outputs
         inputs = {name_of(value): value for value in capture.model.graph.inputs}
         self._types = {name: value.dtype.numpy() for name, value in inputs.items() if value.dtype}
-        self._leaves = capture.inputs
+        self._leaves = dict(zip(inputs, capture.inputs, strict=True))
         self._axes = {
             index: {
                 axis: capture.sizes.get((index, axis), ANY_SIZE)
@@ -32,10 +32,10 @@ class Cases:
         }
         self.samples = [self._case("the example input", example, results)]
         self._needs_second_size = any(self._axes.values())
-        if len(self._outputs) != len(capture.model.graph.outputs):
+        if (count := len(capture.model.graph.outputs)) != len(self._outputs):
             raise ValueError(
-                f"The model returns {len(self._outputs)} values but the graph has {len(capture.model.graph.outputs)} "
-                "outputs. Return tensors, alone or in tuples; a scripted list becomes one ONNX sequence."
+                f"The model returns {len(self._outputs)} values, but the graph has {count} outputs. "
+                "Return tensors, alone or in tuples: a scripted list becomes one ONNX sequence."
             )
 
     def add_samples(self, calls: Sequence[Call]) -> None:

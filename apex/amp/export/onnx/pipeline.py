@@ -20,7 +20,7 @@ from apex.amp.export.onnx.graph.job import PASSED, Job, Outcome, UnseenInputFail
 from apex.amp.export.onnx.report import ExportReport
 from apex.amp.export.onnx.request import Request
 from apex.amp.export.onnx.scopes import modules_of_nodes
-from apex.amp.export.onnx.subject import evaluating, run_eagerly, without_trace
+from apex.amp.export.onnx.subject import evaluating, run_eagerly, undoing_forward
 from apex.amp.export.onnx.tidy import tidy
 from apex.amp.export.onnx.worker import Build
 from apex.amp.export.weights import fp32_weights
@@ -33,7 +33,8 @@ def run(request: Request, destination: Destination, scratch: Path, build: Build)
     with tqdm(bar_format="export_onnx [{elapsed}] {desc}", disable=None, leave=False) as progress:
         announce = progress.set_description_str
         announce("exporting in fp32")
-        with evaluating(request.model), export_mode("fp32") as export, fp32_weights([request.model]):
+        model = request.model
+        with evaluating(model), export_mode("fp32") as export, fp32_weights([model]):
             job, cases = _export_fp32(request, scratch, destination.path.name)
             cases.add_samples(request.samples)
             outcome = _build(job, cases, build, announce)
@@ -62,7 +63,7 @@ def _export_fp32(request: Request, scratch: Path, file_name: str) -> tuple[Job, 
     for folder in (traced, source, target):
         folder.mkdir()
     results = run_eagerly(model, example)
-    with without_trace(model, example):
+    with undoing_forward(model):
         if options["dynamo"]:
             capture = capture_with_dynamo(model, example, options)
         else:

@@ -60,7 +60,20 @@ def _resized(example: Call, axes: DynamicAxes) -> Iterator[Call]:
                 picks = torch.arange(size, device=tensor.device)
                 picks = picks * tensor.shape[axis] // size if size > tensor.shape[axis] else picks
                 tensors[index] = tensor.index_select(axis, picks)
-            yield example.replacing(tensors)
+            changes = {example.leaves[index].shape[axis]: size for (index, axis), size in sizes.items()}
+            yield example.replacing(
+                {index: _relengthed(tensor, changes) for index, tensor in tensors.items()}
+            )
+
+
+def _relengthed(tensor: torch.Tensor, changes: Mapping[int, int]) -> torch.Tensor:
+    """In a list of lengths, a sequence that filled its axis still does."""
+    if tensor.ndim != 1 or not _is_integer(tensor) or not tensor.numel() or _is_data(tensor):
+        return tensor
+    longest = int(tensor.max())
+    if longest <= 2 or longest not in changes:
+        return tensor
+    return tensor.masked_fill(tensor == longest, changes[longest]).clamp(max=changes[longest])
 
 
 def _varied(call: Call, generator: torch.Generator, shift: int) -> Iterator[Call]:

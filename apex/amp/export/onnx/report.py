@@ -33,7 +33,7 @@ class ExportReport:
 
     @property
     def half_product_share(self) -> float:
-        """The share of matrix products, convolutions and RNNs that compute in 16 bits; 0 if there are none."""
+        """The share of matrix products, convolutions and RNNs in 16 bits; 0 if there are none."""
         return self.half_products / max(self.products, 1)
 
     @property

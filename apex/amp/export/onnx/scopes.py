@@ -17,8 +17,9 @@ def modules_of_nodes(graph: ir.Graph, model: torch.nn.Module, weights: Collectio
     names = [name for name, _ in model.named_modules(remove_duplicate=False)]
     known = set(names)
     by_label = collections.defaultdict(list)
-    for name in names:
-        by_label[_label(name)].append(name)
+    for name in names[1:]:
+        for label in {_label(name), _label(f"model.{name}")}:  # as seen from the wrapper in capture.py
+            by_label[label].append(name)
     modules: dict[str, str] = {}
     owners: dict[ir.Value, str] = {}  # of weights, and of their transposes and slices
     for name in weights:

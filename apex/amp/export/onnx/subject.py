@@ -1,13 +1,16 @@
 """The model under export: unwrapped, in eval mode, and afterwards as it was."""
 
 import contextlib
+import copy
 import fnmatch
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 
+from apex import _torch_private
 from apex.amp.export.onnx.calls import Call, result_leaves
+from apex.amp.export.snapshots import ModuleStates, RandomState
 
 Selector = torch.nn.Module | type[torch.nn.Module] | str
 
@@ -16,8 +19,8 @@ def unwrap(model: torch.nn.Module) -> torch.nn.Module:
     while True:
         if isinstance(model, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
             model = model.module
-        elif (compiled := dict(model.named_children()).get("_orig_mod")) is not None:
-            model = compiled
+        elif (inner := _torch_private.uncompiled(model)) is not model:
+            model = inner
         else:
             return model
 
@@ -60,14 +63,17 @@ def _is_a(module: torch.nn.Module, kind: type) -> bool:
 
 @contextlib.contextmanager
 def evaluating(model: torch.nn.Module) -> Iterator[None]:
-    """Eval mode, without the fused attention path, which no exporter takes and which zeroes padding."""
+    """Eval mode, without the caller's autocast or fused attention, which zeroes padding and never exports."""
     flags = {module: module.training for module in model.modules() if hasattr(module, "training")}
     fast_path = torch.backends.mha.get_fastpath_enabled()
     try:
         torch.backends.mha.set_fastpath_enabled(False)
         if any(flags.values()):
             model.eval()
-        yield
+        with contextlib.ExitStack() as stack:
+            for device_type in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+                stack.enter_context(torch.autocast(device_type, enabled=False))
+            yield
     finally:
         torch.backends.mha.set_fastpath_enabled(fast_path)
         if flags.get(model):
@@ -76,39 +82,31 @@ def evaluating(model: torch.nn.Module) -> Iterator[None]:
             module.training = flag
 
 
+def with_fp32_script(model: torch.nn.Module) -> torch.nn.Module:
+    """TorchScript's weights cannot be swapped for a while, so a 16-bit scripted model is copied."""
+    if isinstance(model, torch.jit.ScriptModule):
+        dtypes = {tensor.dtype for tensor in (*model.parameters(), *model.buffers())}
+        if dtypes & {torch.float16, torch.bfloat16}:
+            with torch.no_grad():
+                return copy.deepcopy(model).float()
+    return model
+
+
 @contextlib.contextmanager
-def without_trace(model: torch.nn.Module, call: Call) -> Iterator[None]:
-    """Undo what a forward pass does to buffers and random state, so that every pass starts alike."""
-    saved = [
-        (module, name, buffer, buffer.clone())
-        for module in model.modules()
-        for name, buffer in module.named_buffers(recurse=False)
-    ]
-    tensors = (*model.parameters(), *call.tensors.values())
+def undoing_forward(model: torch.nn.Module) -> Iterator[None]:
+    """Undo what a forward pass does to buffers, attributes and random state, so every pass starts alike."""
+    modules, random_state = ModuleStates(), RandomState()
+    modules.add(model)
     try:
-        with torch.random.fork_rng(devices={tensor.device for tensor in tensors if tensor.is_cuda}):
-            yield
-    finally:
-        for module, name, buffer, values in saved:
-            if getattr(module, name) is not buffer:
-                setattr(module, name, buffer)
-            if buffer.layout == torch.strided and not torch.equal(buffer, values):
-                buffer.data.resize_as_(values).copy_(values)
-
-
-@contextlib.contextmanager
-def _true_fp32(call: Call) -> Iterator[None]:
-    """A caller's autocast block would make the reference 16-bit."""
-    with contextlib.ExitStack() as stack:
-        for device_type in {tensor.device.type for tensor in call.tensors.values()}:
-            if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
-                stack.enter_context(torch.autocast(device_type, enabled=False))
         yield
+    finally:
+        modules.restore()
+        random_state.restore()
 
 
 def run_eagerly(model: torch.nn.Module, call: Call) -> list[Any]:
     """The leaves of the model's result."""
     args, kwargs = call.copy().arguments()
-    with without_trace(model, call), _true_fp32(call), torch.no_grad():
+    with undoing_forward(model), torch.no_grad():
         leaves = result_leaves(model(*args, **kwargs))
         return [leaf.clone() if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]

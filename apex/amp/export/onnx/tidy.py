@@ -1,7 +1,8 @@
 """Bring either exporter's graph to one form, in which precision can be chosen.
 
 - Tied weights are one initializer.
-- The graph is optimised as torch would, except that no weight is folded, fused or merged into another.
+- The graph is optimised as torch would, except that no weight is folded, fused or merged into another,
+  and no epsilon is dropped.
 - Constants are initializers of the main graph, values have types, and nodes have unique names.
 - No Cast leaves its input's type unchanged or repeats another.
 """
@@ -13,6 +14,7 @@ import onnx_ir as ir
 import onnxscript.optimizer
 import torch
 from onnx_ir.passes import common as passes
+from onnx_ir.tensor_adapters import TorchTensor
 
 from apex.amp.export.onnx.graph.values import is_float32, name_of, op_of
 
@@ -20,15 +22,16 @@ from apex.amp.export.onnx.graph.values import is_float32, name_of, op_of
 def tidy(model: ir.Model, state: Mapping[str, torch.Tensor], *, dynamo: bool, optimize: bool) -> set[str]:
     """Change `model` in place. Returns the names of its initializers that are float weights."""
     passes.InlinePass()(model)
+    passes.NameFixPass()(model)
     weights = _merge_tied(model.graph, state)
-    with _as_inputs(model.graph, weights):
+    _lift_constants(model)
+    with _as_inputs(model.graph, weights + _epsilons(model.graph, weights)):
         if optimize and dynamo:
             torch.onnx.ONNXProgram(model, None).optimize()
         elif optimize:
             onnxscript.optimizer.fold_constants(model)
         passes.RemoveUnusedNodesPass()(model)
-        passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
-        passes.LiftSubgraphInitializersToMainGraphPass()(model)
+        _lift_constants(model)
         passes.DeduplicateInitializersPass()(model)
         passes.OutputFixPass()(model)
         passes.NameFixPass()(model)
@@ -43,13 +46,36 @@ def tidy(model: ir.Model, state: Mapping[str, torch.Tensor], *, dynamo: bool, op
     return {name_of(value) for value in weights if value.is_initializer()}
 
 
+def _lift_constants(model: ir.Model) -> None:
+    passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+    passes.LiftSubgraphInitializersToMainGraphPass()(model)
+
+
+def _epsilons(graph: ir.Graph, weights: list[ir.Value]) -> list[ir.Value]:
+    """onnxscript takes a scalar of 1e-8 or less for zero, and drops the Add that guards a division."""
+    hidden = set(weights)
+    return [
+        value
+        for value in graph.initializers.values()
+        if (tensor := value.const_value) is not None
+        and not value.is_graph_output()
+        and value not in hidden
+        and tensor.size == 1
+        and tensor.dtype.is_floating_point()
+        and 0 < abs(tensor.numpy().item()) < 1e-7
+    ]
+
+
 def _merge_tied(graph: ir.Graph, state: Mapping[str, torch.Tensor]) -> list[ir.Value]:
     """Keep each tensor once, under the first of its names that the graph reads."""
     kept: dict[object, ir.Value] = {}
     for name, tensor in state.items():
         value = graph.initializers.get(name)
-        if value is None or not is_float32(value) or not (value.uses() or value.is_graph_output()):
+        if value is None or not is_float32(value) or not value.uses() or value.is_graph_output():
             continue
+        # The model's own memory: the exporter's copy is freed, and a buffer that tracing changed is undone.
+        if tensor.dtype == torch.float32 and value.shape == tuple(tensor.shape):
+            value.const_value = TorchTensor(tensor.detach(), name)
         first = kept.setdefault((tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride()), value)
         if first is not value:
             value.replace_all_uses_with(first, replace_graph_outputs=True)

@@ -9,14 +9,22 @@ from onnx_ir.passes.common import AddInitializersToInputsPass
 from apex.amp.export.onnx.errors import VerificationError
 from apex.amp.export.onnx.graph import files, ops
 from apex.amp.export.onnx.graph.convert import convert
-from apex.amp.export.onnx.graph.hazards import Cause, Hazards, find_hazards
+from apex.amp.export.onnx.graph.hazards import Cause, Hazards, Reason, find_hazards
 from apex.amp.export.onnx.graph.job import PASSED, Case, Job, Outcome, UnseenInputFailed, unverified
 from apex.amp.export.onnx.graph.judge import Judge, worst
 from apex.amp.export.onnx.graph.kernels import NoKernelError
 from apex.amp.export.onnx.graph.plan import make_plan
 from apex.amp.export.onnx.graph.ranges import Ranges
 from apex.amp.export.onnx.graph.search import refine
-from apex.amp.export.onnx.graph.values import DTYPES, FLOAT, HALF_TYPES, name_of, op_of, products_of
+from apex.amp.export.onnx.graph.values import (
+    DTYPES,
+    FLOAT,
+    HALF_TYPES,
+    inputs_of,
+    name_of,
+    op_of,
+    products_of,
+)
 
 
 def build(job: Job, announce: Callable[[str], None]) -> Outcome:
@@ -43,7 +51,7 @@ class _Build:
         written = self._write(hazards)
         errors = self._errors(written, job.samples) if is_sound else []
         if self._dtype != FLOAT and max(map(worst, errors), default=0.0) > job.tolerance / 2:
-            hazards = refine(self._fp32, hazards, job.tolerance, self._trial)
+            hazards = refine(self._fp32, hazards, job.tolerance, self._trial, ranges.elements_read)
             written = self._write(hazards)
             errors = self._errors(written, job.samples)
         outcome = self._summary(written, hazards)
@@ -131,10 +139,10 @@ class _Build:
         products = products_of(written)
         half = [node for node in products if any(value.dtype in HALF_TYPES for value in node.outputs)]
         outcome = Outcome(products=len(products), half_products=len(half))
-        reasons: dict[str, list] = {}
+        reasons: dict[str, list[Reason]] = {}
         for node in self._fp32.graph.all_nodes():
             reason = hazards.nodes.get(name_of(node))
-            if reason and (op_of(node) not in ops.MOVES or reason.cause <= Cause.CONSTANT):
+            if reason and _is_worth_telling(node, reason):
                 reasons.setdefault(self._job.modules.get(name_of(node), ""), []).append(reason)
         for module, found in reasons.items():
             outcome.kept_fp32[module] = min(found, key=lambda reason: (reason.cause, -reason.severity)).text
@@ -142,3 +150,16 @@ class _Build:
             name: why for name, why in hazards.constants.items() if name in self._job.weights
         }
         return outcome
+
+
+def _is_worth_telling(node: ir.Node, reason: Reason) -> bool:
+    """Not for arithmetic on sizes, such as attention's 1 / sqrt(width), which touches no data."""
+
+    def is_from_sizes(value: ir.Value, depth: int = 12) -> bool:
+        if (producer := value.producer()) is None:
+            return value.const_value is not None and value.const_value.size <= 8
+        if op_of(producer) in ops.SHAPE_READERS:
+            return True
+        return depth > 0 and all(is_from_sizes(source, depth - 1) for source in inputs_of(producer))
+
+    return reason.cause is not Cause.FRAGILE or not all(map(is_from_sizes, inputs_of(node)))

@@ -11,6 +11,7 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from apex.amp.export.onnx.graph import ops
 from apex.amp.export.onnx.graph.plan import Plan
+from apex.amp.export.onnx.graph.rounding import cast
 from apex.amp.export.onnx.graph.values import (
     FLOAT,
     initializers_of,
@@ -36,8 +37,7 @@ def _narrowed(tensor: ir.TensorProtocol | None, dtype: ir.DataType, name: str) -
     assert tensor is not None
 
     def narrow() -> ir.TensorProtocol:
-        with np.errstate(over="ignore"):
-            return ir.Tensor(read(tensor).astype(dtype.numpy()), dtype, name=name)
+        return ir.Tensor(cast(read(tensor), dtype), dtype, name=name)
 
     return ir.LazyTensor(narrow, dtype, ir.Shape(tensor.shape.numpy()), name=name)
 
@@ -105,13 +105,13 @@ class _Conversion:
             graph.register_initializer(copy)
             return
         source = producer.inputs[0] if producer is not None and op_of(producer) == "Cast" else value
-        cast = ir.node("Cast", [source], {"to": dtype}, outputs=[copy], name=self._fresh(f"Cast_{copy.name}"))
+        node = ir.node("Cast", [source], {"to": dtype}, outputs=[copy], name=self._fresh(f"Cast_{copy.name}"))
         if producer is not None:
-            graph.insert_after(producer, cast)
+            graph.insert_after(producer, node)
         elif (graph, value) in self._first_readers:
-            graph.insert_before(self._first_readers[graph, value], cast)
+            graph.insert_before(self._first_readers[graph, value], node)
         else:
-            graph.append(cast)
+            graph.append(node)
 
     def _as_output(self, value: ir.Value) -> ir.Value:
         """The fp32 copy, under the name that the caller knows."""

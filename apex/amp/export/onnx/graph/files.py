@@ -10,7 +10,7 @@ import onnxruntime
 
 from apex.amp.export.onnx.errors import VerificationError
 from apex.amp.export.onnx.graph.job import PASSED, Case, unverified
-from apex.amp.export.onnx.graph.kernels import lacks_kernel
+from apex.amp.export.onnx.graph.sessions import lacks_kernel
 from apex.amp.export.onnx.graph.values import initializers_of
 
 # Protocol buffers end at 2 GiB, and the graph needs some of that.

@@ -113,7 +113,7 @@ def _out_of_range(node: ir.Node, dtype: ir.DataType, peaks: dict[str, float]) ->
     # What a mask reaches is told better by the rule on constants, which also holds for other inputs.
     cause = Cause.RANGE if peak < 1e30 else Cause.CONSTANT
     if peak * HEADROOM > float(limits.max):
-        yield Reason(cause, f"values reach {peak:.3g}", peak)
+        yield Reason(cause, f"{'values reach' if cause is Cause.RANGE else 'a mask holds'} {peak:.3g}", peak)
     if 0 < (least := min(filter(None, taken + given), default=0.0)) < float(limits.smallest_normal):
         yield Reason(Cause.RANGE, f"values are as small as {least:.3g}")
     # Runtimes differ in whether they widen what these two compute inside.

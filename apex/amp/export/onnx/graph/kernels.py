@@ -10,14 +10,13 @@ from typing import Any
 import numpy as np
 import onnx
 import onnx_ir as ir
-import onnxruntime
 
 from apex.amp.export.onnx.graph import ops
+from apex.amp.export.onnx.graph.rounding import round_in_place
+from apex.amp.export.onnx.graph.sessions import lacks_kernel, plain_session
 from apex.amp.export.onnx.graph.values import FLOAT, HALF_TYPES, op_of
 
 Kernel = Callable[[dict[str, Any]], Sequence[Any]]
-MISSING_KERNEL = ("NOT_IMPLEMENTED", "is not a registered function/op", "No Op registered")
-_CHUNK = 1 << 16
 
 
 class RunError(RuntimeError):
@@ -30,19 +29,6 @@ class RunError(RuntimeError):
 
 class NoKernelError(RunError):
     """Neither onnxruntime nor ONNX's reference implements the node."""
-
-
-def lacks_kernel(error: Exception) -> bool:
-    return any(sign in str(error) for sign in MISSING_KERNEL)
-
-
-def round_in_place(array: np.ndarray, dtype: ir.DataType) -> None:
-    """Replace each value of a contiguous fp32 array by the nearest that `dtype` holds."""
-    flat = array.reshape(-1)
-    with np.errstate(over="ignore", invalid="ignore"):
-        for start in range(0, flat.size, _CHUNK):
-            chunk = flat[start : start + _CHUNK]
-            chunk[:] = chunk.astype(dtype.numpy())
 
 
 class Kernels:
@@ -77,17 +63,8 @@ class Kernels:
 
     def _build(self, node: ir.Node, graph: onnx.GraphProto) -> Kernel:
         model = onnx.helper.make_model(graph, opset_imports=self._opsets, ir_version=self._ir_version)
-        options = onnxruntime.SessionOptions()
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.log_severity_level = 4
-        # Dozens of sessions are alive at once: they must not each keep memory and spinning threads.
-        options.enable_cpu_mem_arena = False
-        options.intra_op_num_threads = 0 if op_of(node) in ops.PRODUCTS else 1
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         try:
-            session = onnxruntime.InferenceSession(
-                model.SerializeToString(), options, providers=["CPUExecutionProvider"]
-            )
+            session = plain_session(model, threaded=op_of(node) in ops.PRODUCTS)
         except Exception as error:
             if not lacks_kernel(error):
                 raise

@@ -10,6 +10,9 @@ import onnx_ir as ir
 
 from apex.amp.export.onnx.graph.values import inputs_of, name_of, op_of, peak_of
 
+# What starting a node costs, in elements.
+_NODE_COST = 20_000
+
 
 @dataclass
 class Ranges:
@@ -18,10 +21,12 @@ class Ranges:
     peaks: dict[str, float] = field(default_factory=dict)
     reached: set[str] = field(default_factory=set)
     outer_products: set[str] = field(default_factory=set)
+    elements_read: int = 0
 
     def __call__(self, node: ir.Node, inputs: Sequence[Any], results: Sequence[Any]) -> None:
         self.reached.add(name_of(node))
         arrays = [array for array in inputs if array is not None]
+        self.elements_read += sum(getattr(array, "size", 0) for array in arrays) + _NODE_COST
         fed = [pair for pair in zip(inputs_of(node), arrays, strict=False) if pair[0].is_graph_input()]
         for value, array in (*fed, *zip(node.outputs, results, strict=True)):
             if isinstance(array, np.ndarray) and array.dtype == np.float32:

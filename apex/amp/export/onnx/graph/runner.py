@@ -9,7 +9,8 @@ import onnx_ir as ir
 
 from apex.amp.export.onnx.graph import ops
 from apex.amp.export.onnx.graph.kernels import Kernels, NoKernelError, RunError
-from apex.amp.export.onnx.graph.values import HALF_TYPES, name_of, op_of, read, reads_of, subgraphs_of
+from apex.amp.export.onnx.graph.rounding import cast
+from apex.amp.export.onnx.graph.values import FLOAT, HALF_TYPES, name_of, op_of, read, reads_of, subgraphs_of
 
 Observer = Callable[[ir.Node, Sequence[Any], Sequence[Any]], None]
 Scope = ChainMap[ir.Value, Any]
@@ -99,4 +100,4 @@ def _look_up(value: ir.Value | None, scope: Scope) -> Any:
     if (known := scope.get(value)) is not None or not value.is_initializer():
         return known
     array = read(value.const_value)
-    return array.astype(np.float32) if value.dtype in HALF_TYPES else array
+    return cast(array, FLOAT) if value.dtype in HALF_TYPES else array

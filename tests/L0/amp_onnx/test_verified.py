@@ -1,0 +1,177 @@
+"""What verification catches, and what it admits that it cannot check."""
+
+import json
+import os
+import sys
+
+import pytest
+import torch
+from L0.amp_onnx.checks import (
+    FP16,
+    FP32,
+    Net,
+    assert_matches,
+    compute_types,
+    error,
+    mlp,
+    quick_export,
+    run_onnxruntime,
+    scaled,
+)
+from torch import nn
+
+from apex.amp.export.onnx import VerificationError, export_onnx
+from apex.amp.export.onnx.graph import build
+from apex.amp.export.onnx.graph.hazards import Hazards
+
+BATCH = {"input_names": ["x"], "dynamic_axes": {"x": {0: "batch"}}}
+
+
+def test_past_the_tolerance_it_names_the_first_node_and_module(path, dynamo):
+    model = Net(lambda m, x: m.body(x), body=mlp())
+    with pytest.raises(VerificationError, match=r"tolerance is 1e-05.*node .*Gemm.*'body\.0'") as caught:
+        export_onnx(model, torch.randn(2, 64), path, tolerance=1e-5, dynamo=dynamo)
+    assert caught.value.module == "body.0"
+    assert not list(path.parent.iterdir())
+
+
+def test_overflow_that_onnxruntime_hides_is_seen(path, monkeypatch):
+    monkeypatch.setattr(build, "find_hazards", lambda *arguments: Hazards())
+    monkeypatch.setattr(build, "refine", lambda *arguments: Hazards())
+    model = nn.Sequential(nn.Linear(64, 64), scaled(nn.Linear(64, 64), 2e5), scaled(nn.Linear(64, 64), 1e-2))
+    x = torch.randn(4, 64)
+    quick_export(model, x, path, verify=False)
+    assert error(run_onnxruntime(path, x)[0], model(x)) < 1e-2
+    with pytest.raises(VerificationError) as caught:
+        quick_export(model, x, path)
+    assert caught.value.module == "1"
+
+
+def test_a_branch_fixed_by_tracing_is_caught(path):
+    model = Net(lambda m, x: m.layer(x) if x.sum() > 0 else -m.layer(x), layer=nn.Linear(64, 64))
+    with pytest.raises(VerificationError, match="made-up input.*Precision is not the cause"):
+        quick_export(model, torch.randn(4, 64) + 0.1, path)
+
+
+@pytest.mark.parametrize("example", [torch.randn(4, 8), torch.zeros(4, 8), torch.ones(4, 8).long()])
+def test_an_input_that_became_a_constant_is_caught(path, example):
+    model = Net(lambda m, x: m.layer(torch.tensor(x.tolist()).float()), layer=nn.Linear(8, 8))
+    with pytest.raises(VerificationError, match="made-up input"):
+        quick_export(model, example, path)
+
+
+@pytest.mark.parametrize(
+    "forward", [lambda m, x: m.layer(x) / len(x), lambda m, x: m.layer(x).reshape(len(x), 2, 4)]
+)
+def test_a_size_fixed_by_tracing_is_caught_at_the_second_size(path, forward):
+    model = Net(forward, layer=nn.Linear(8, 8))
+    assert quick_export(model, torch.randn(4, 8), path).verified
+    with pytest.raises(VerificationError, match=r"shape \(3, 8\)"):
+        quick_export(model, torch.randn(4, 8), path, **BATCH)
+
+
+def test_the_second_size_respects_declared_limits(path):
+    model = Net(lambda m, x: m.layer(x) * (1 if x.shape[0] >= 4 else 9), layer=nn.Linear(8, 8))
+    shapes = (({0: torch.export.Dim("batch", min=4, max=64)},),)
+    assert export_onnx(model, torch.randn(4, 8), path, dynamic_shapes=shapes).verified
+    assert_matches(path, model, torch.randn(7, 8))
+
+
+def test_a_model_that_refuses_other_sizes_is_reported_until_a_sample_has_one(path):
+    def picky(m, x):
+        assert int(x.shape[0]) in (4, 11)
+        return m.layer(x)
+
+    model = Net(picky, layer=nn.Linear(8, 8))
+    with pytest.warns(UserWarning, match="second size"):
+        assert not quick_export(model, torch.randn(4, 8), path, **BATCH).verified
+    assert quick_export(model, torch.randn(4, 8), path, samples=[torch.randn(11, 8)], **BATCH).verified
+
+
+def test_an_unseen_input_that_overflows_is_learnt_from(path):
+    model = nn.Sequential(scaled(nn.Linear(64, 64), 3e5), nn.Linear(64, 64))
+    assert quick_export(model, torch.zeros(4, 64), path).verified
+    assert_matches(path, model, torch.randn(4, 64))
+
+
+def test_random_outputs_are_unverified(path):
+    model = Net(lambda m, x: (m.layer(x), m.layer(x) + torch.randn_like(x)), layer=nn.Linear(8, 8))
+    with pytest.warns(UserWarning, match="random outputs"):
+        report = quick_export(model, torch.randn(2, 8), path, output_names=["mean", "draw"])
+    assert not report.verified and list(report.errors) == ["mean"]
+
+
+class Custom(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x * 2
+
+    @staticmethod
+    def symbolic(graph, x):
+        return graph.op("example::Twice", x).setType(x.type())
+
+
+def test_an_operator_that_nothing_here_runs_is_unverified_and_what_follows_stays_fp32(path):
+    model = Net(lambda m, x: m.last(Custom.apply(m.first(x))), first=nn.Linear(8, 8), last=nn.Linear(8, 8))
+    with pytest.warns(UserWarning, match="unverified"):
+        report = quick_export(model, torch.randn(2, 8), path)
+    assert [check for check, status in report.checks.items() if status == "passed"] == ["onnx check"]
+    assert compute_types(path, "Gemm") == [FP16, FP32] and not report.errors
+
+
+def test_without_verification_the_file_is_as_safe_but_nothing_is_claimed(path):
+    model = nn.Sequential(scaled(nn.Linear(64, 64), 2e5), nn.LayerNorm(64))
+    report = quick_export(model, torch.randn(4, 64), path, verify=False)
+    assert not report.verified and not report.errors and "passed" not in str(report)
+    assert_matches(path, model, torch.randn(4, 64))
+
+
+CRASH_AT_LOAD = """
+import os, onnxruntime
+create = onnxruntime.InferenceSession
+onnxruntime.InferenceSession = lambda model, *a, **k: create(model, *a, **k) if a else os.abort()
+"""
+
+
+def test_a_crash_of_onnxruntime_is_an_error(path, real_worker, monkeypatch):
+    from apex.amp.export.onnx import worker
+
+    monkeypatch.setattr(worker, "_BOOTSTRAP", CRASH_AT_LOAD + worker._BOOTSTRAP)
+    with pytest.raises(VerificationError, match="crashed .* while loading the file in onnxruntime"):
+        quick_export(mlp(), torch.randn(2, 64), path)
+    assert not list(path.parent.iterdir())
+
+
+def test_an_error_crosses_from_the_worker_with_its_details(path, real_worker):
+    with pytest.raises(VerificationError) as caught:
+        quick_export(mlp(), torch.randn(2, 64), path, tolerance=1e-5, output_names=["y"])
+    assert (caught.value.module, caught.value.output) == ("0", "y")
+
+
+def test_the_report_prints_and_converts(path, capfd):
+    model = nn.Sequential(*(scaled(nn.Linear(64, 64), 3e5 if i % 2 else 1e-1) for i in range(2)))
+    report = quick_export(model, torch.randn(2, 64), path, keep_fp32="0", output_names=["y"])
+    assert capfd.readouterr() == ("", "")
+    for words in (
+        f"{report.size_ratio:.2f} of fp32",
+        "0 of 2",
+        "0: keep_fp32",
+        "1: values reach",
+        "y: ",
+        "captured",
+    ):
+        assert words in str(report)
+    data = json.loads(json.dumps(report.to_dict()))
+    assert (data["path"], data["errors"], data["verified"]) == (str(path), report.errors, True)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
+def test_a_terminal_shows_progress(path, monkeypatch):
+    import termios
+
+    reader, writer = os.openpty()
+    termios.tcsetwinsize(writer, (24, 80)) if hasattr(termios, "tcsetwinsize") else None
+    with open(writer, "w") as terminal, open(reader, "rb", buffering=0) as screen:
+        monkeypatch.setattr(sys, "stderr", terminal)
+        quick_export(mlp(), torch.randn(2, 64), path)
+        assert b"measuring ranges" in screen.read(4096)
