@@ -1,7 +1,7 @@
 """What the kernels' benchmarks share: options, a probe of memory bandwidth, and the table."""
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -27,35 +27,24 @@ def parse_device(description: str | None) -> str:
     return device
 
 
-def print_table(contests: dict[str, Callable[[int], Contest]], device: str, rounds: int = 21) -> None:
-    """Each contest is made for a multiple of its base size. Bandwidth is that of an in-place pass over 1 GB."""
-    memory = torch.ones(250_000_000, device=device)
-    print(
-        "| Case | Size | PyTorch, ms | apex, ms | PyTorch / apex | apex, GB/s | Share of bandwidth | Time / base size's |"
-    )
-    print("|---|---|---|---|---|---|---|---|")
+def print_table(contests: Mapping[str, Callable[[int], Contest]], device: str, rounds: int = 15) -> None:
+    """Each contest is made for a multiple of its base size. Bandwidth is that of negating 512 MB in place."""
+    memory = torch.ones(128_000_000, device=device)
+    print("| Case | PyTorch, ms | apex, ms | PyTorch / apex | apex, GB/s | Share of bandwidth ", end="")
+    print(f"| Time at {GROWTH} times the size |\n" + "|---" * 7 + "|")
     bandwidths = []
     for name, make in contests.items():
-        for multiple in (1, GROWTH):
-            contest = make(multiple)
-            # The probe also empties the caches between contenders, as the rest of a training step would.
-            contenders = {
-                "probe": memory.neg_,
-                "peer": contest.peer,
-                "flush": memory.neg_,
-                "ours": contest.ours,
-            }
-            seconds = median_seconds(contenders, rounds=rounds if multiple == 1 else 5, device=device)
-            bandwidths.append(2 * memory.nbytes / min(seconds["probe"], seconds["flush"]))
-            ours, speed = seconds["ours"], contest.bytes_moved / seconds["ours"]
-            if multiple == 1:
-                base = ours
-            print(
-                f"| {name} | {multiple}x | {seconds['peer'] * 1e3:.2f} | {ours * 1e3:.2f} | {seconds['peer'] / ours:.2f} "
-                f"| {speed / 1e9:.1f} | {speed / bandwidths[-1]:.0%} | {ours / base:.1f} |",
-                flush=True,
-            )
-            del contest, contenders
-    print(
-        f"\nMemory bandwidth, read plus write: {min(bandwidths) / 1e9:.1f} to {max(bandwidths) / 1e9:.1f} GB/s."
-    )
+        ours, peer, bytes_moved = make(1)
+        # The probe also empties the caches between contenders, as the rest of a training step would.
+        contenders = {"probe": memory.neg_, "peer": peer, "flush": memory.neg_, "ours": ours}
+        seconds = median_seconds(contenders, rounds=rounds, device=device)
+        large = median_seconds({"ours": make(GROWTH).ours}, rounds=5, device=device)["ours"]
+        bandwidths.append(2 * memory.nbytes / min(seconds["probe"], seconds["flush"]))
+        speed = bytes_moved / seconds["ours"]
+        print(
+            f"| {name} | {seconds['peer'] * 1e3:.2f} | {seconds['ours'] * 1e3:.2f} "
+            f"| {seconds['peer'] / seconds['ours']:.2f} | {speed / 1e9:.1f} | {speed / bandwidths[-1]:.0%} "
+            f"| {large / seconds['ours']:.1f}x |",
+            flush=True,
+        )
+    print(f"\nBandwidth, read plus write: {min(bandwidths) / 1e9:.1f} to {max(bandwidths) / 1e9:.1f} GB/s.")

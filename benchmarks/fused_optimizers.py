@@ -26,7 +26,8 @@ class ForeachLamb:
     def __init__(self, params: list[nn.Parameter]) -> None:
         self.params: list[Tensor] = [param.detach() for param in params]
         self.grads = [param.grad for param in params if param.grad is not None]
-        self.m, self.v = ([torch.zeros_like(param) for param in self.params] for _ in range(2))
+        self.m: list[Tensor] = []
+        self.v: list[Tensor] = []
         self.count = 0
 
     def step(
@@ -38,6 +39,8 @@ class ForeachLamb:
         decay: float = 0.01,
     ) -> None:
         self.count += 1
+        if not self.m:
+            self.m, self.v = ([torch.zeros_like(param) for param in self.params] for _ in range(2))
         total = torch.stack(torch._foreach_norm(self.grads)).norm()
         grads = torch._foreach_div(self.grads, total.clamp(min=1.0))
         torch._foreach_lerp_(self.m, grads, 1 - beta1)

@@ -66,8 +66,8 @@ def native_ops(device: torch.device, tensors: Iterable[torch.Tensor]) -> Any:
     if device_type not in _TOOLS or _thread.reference_only:
         return None
     # Subclasses such as DTensor and FakeTensor have no memory of their own to hand to a kernel.
-    plain_dispatch = torch.Tensor.__torch_dispatch__
-    if any(kind.__torch_dispatch__ is not plain_dispatch for kind in set(map(type, tensors))):
+    kinds: set[Any] = set(map(type, tensors))
+    if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in kinds):
         return None
     ops, description = backend(device_type)
     if ops is None and device_type not in _announced:

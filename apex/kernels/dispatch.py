@@ -106,7 +106,10 @@ def _run(call: _Call) -> Tensor:
         norms = (_run_reference if by_reference else _run)(part)
         if len(parts) == 1:
             return norms
-        columns.update(zip(rows, norms.to(device).unbind(1), strict=True))
+        if call.op.norms:
+            columns.update(zip(rows, norms.to(device).unbind(1), strict=True))
+    if not call.op.norms:
+        return torch.zeros(0, count, dtype=torch.float32, device=device)
     return torch.stack([columns[row] for row in range(count)], dim=1)
 
 

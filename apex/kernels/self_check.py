@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
@@ -17,7 +18,7 @@ from apex.kernels.updates import Averaging, Decay, Weights
 SIZES = (1, 3, 0, 31, 64, 1027, 8192, 16384 + 8195)
 MANY_SIZES = (*(index % 7 for index in range(200)), 9001)  # more tensors than one CUDA launch holds
 # From several rows in a warp, through several warps for a row, to rows wider than a block.
-NORM_SHAPES = ((1, 1), (37, 7), (9, 64), (11, 516), (41, 1023), (7, 4100), (3, 8204), (2, 16391))
+NORM_SHAPES = ((1, 1), (37, 7), (9, 64), (11, 516), (77, 1023), (7, 4100), (3, 8207), (4, 16388), (2, 16391))
 
 
 class Operands:
@@ -137,15 +138,18 @@ LIST_CASES: dict[str, Case] = {
 }
 
 
-def _norm(make: Operands, shape: tuple[int, int], centered: bool, variant: int) -> list[Tensor | None]:
-    dtype, other = NATIVE_DTYPES[variant % 3], NATIVE_DTYPES[variant // 2 % 3]
-    offset, affine, from_output = variant // 3 % 2, variant % 5 != 4, variant % 4 == 1
+def _norm(
+    make: Operands, shape: tuple[int, int], centered: bool, dtype: torch.dtype, variant: int
+) -> list[Tensor | None]:
+    other = NATIVE_DTYPES[variant % 3]
+    out_dtype = other if variant % 4 == 3 else dtype
+    offset, affine, from_output = int(make.misaligned), variant % 5 != 4, variant % 4 == 1
     weight = make.tensor(shape[1:], other, offset, positive=True) if affine else None
     bias = make.tensor(shape[1:], other) if affine and centered else None
     norm = norms.Norm(shape[1:], weight, bias, centered)
-    x, dy = make.tensor(shape, dtype, offset), make.tensor(shape, other)
+    x, dy = make.tensor(shape, dtype, offset), make.tensor(shape, out_dtype)
     ops = norms.kernel_for(norm, x)
-    y, statistics = norms.forward(ops, x, norm, 0.01, other)
+    y, statistics = norms.forward(ops, x, norm, 0.01, out_dtype)
     # Backward takes `x` for the output too, so that it does not inherit the forward's rounding.
     return [y, statistics, *norms.backward(ops, dy, x, statistics, norm, dtype, saved_is_output=from_output)]
 
@@ -176,11 +180,11 @@ def checks(device: torch.device) -> Iterator[tuple[str, Callable[[], None]]]:
             compare(case, device, sizes, misaligned)
 
     def check_norm(centered: bool) -> None:
-        for variant, shape in enumerate(NORM_SHAPES * 3):
-            compare(
-                functools.partial(_norm, shape=shape, centered=centered, variant=variant + variant // 8),
-                device,
+        for variant, (dtype, shape) in enumerate(itertools.product(NATIVE_DTYPES, NORM_SHAPES)):
+            case = functools.partial(
+                _norm, shape=shape, centered=centered, dtype=dtype, variant=variant + centered
             )
+            compare(case, device, misaligned=variant % 7 == 6)
 
     for name, case in LIST_CASES.items():
         yield name, functools.partial(check_lists, case)

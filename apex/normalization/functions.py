@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from apex.normalization.routing import Shape, normalize
+from apex.normalization.routing import normalize
+from apex.normalization.standard import Shape
 
 
 def fused_layer_norm(

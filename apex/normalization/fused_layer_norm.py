@@ -3,7 +3,7 @@
 import numbers
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -49,8 +49,10 @@ __all__ = [
 
 class _Norm(nn.Module):
     __constants__ = ["normalized_shape", "eps", "elementwise_affine", "memory_efficient"]
-    _parameter_names: tuple[str, ...]
-    weight: Tensor
+    if TYPE_CHECKING:  # TorchScript would hold the annotations against a norm without parameters
+        _parameter_names: tuple[str, ...]
+        weight: Tensor
+        bias: Tensor
 
     def __init__(
         self,
@@ -104,7 +106,6 @@ class FusedLayerNorm(_Norm):
     """nn.LayerNorm for any pairing of dtypes. The output has the input's dtype, or CUDA autocast's."""
 
     _parameter_names = ("weight", "bias")
-    bias: Tensor
 
     def forward(self, input: Tensor) -> Tensor:
         return self._normalize(input, self.bias, centered=True, mixed=False, follow_autocast=input.is_cuda)
@@ -121,8 +122,9 @@ class FusedRMSNorm(_Norm):
 
     def forward(self, input: Tensor) -> Tensor:
         weight = self.weight
-        if not torch.jit.is_scripting() and isinstance(weight, Proxy):
-            weight = next(self.parameters())  # a Proxy does not know its dtype
+        if not torch.jit.is_scripting():
+            # An fx Proxy does not know its dtype.
+            weight = next(self.parameters()) if isinstance(weight, Proxy) else weight
         narrow = False
         if weight is not None:
             narrow = weight.dtype in (torch.float16, torch.bfloat16)

@@ -83,7 +83,7 @@ class FusedAdam(OnDeviceOptimizer):
         output_params: None = None,
         scale: None = None,
         grad_norms: None = None,
-        **grad_scaler: Any,
+        **options: Any,
     ) -> Any:
         """Update every parameter that has a gradient, and return the closure's value."""
         if any(argument is not None for argument in (grads, output_params, scale, grad_norms)):
@@ -91,7 +91,7 @@ class FusedAdam(OnDeviceOptimizer):
                 "FusedAdam.step() no longer takes grads, output_params, scale or grad_norms. "
                 "Call it without them, and leave loss scaling to amp or GradScaler."
             )
-        return self._step_with(closure, **grad_scaler)
+        return self._step_with(closure, **options)
 
     # The group counts the steps. A parameter that has missed some has a "step" of its own, as in torch.optim,
     # so that its bias correction fits the number of gradients it has seen.

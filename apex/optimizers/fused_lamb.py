@@ -6,7 +6,7 @@ from torch.optim.optimizer import ParamsT
 
 from apex import kernels
 from apex.kernels import updates
-from apex.optimizers.base import Batch, FusedOptimizer, averaging_of, refuse_amsgrad
+from apex.optimizers.base import Batch, FusedOptimizer, Group, averaging_of, refuse_amsgrad
 
 
 class LambRule(FusedOptimizer):
@@ -56,7 +56,7 @@ class FusedLAMB(LambRule):
         use_nvlamb: bool = False,
     ) -> None:
         refuse_amsgrad("FusedLAMB", amsgrad)
-        defaults = {"lr": lr, "bias_correction": bias_correction, "betas": betas, "eps": eps}
+        defaults: Group = {"lr": lr, "bias_correction": bias_correction, "betas": betas, "eps": eps}
         defaults |= {
             "weight_decay": weight_decay,
             "grad_averaging": grad_averaging,

@@ -41,7 +41,13 @@ class FusedMixedPrecisionLamb(LambRule, OnDeviceOptimizer):
             raise ValueError(
                 f"reduced_precision_dtype must be float16, bfloat16 or None, not {reduced_precision_dtype}."
             )
-        defaults = {"lr": lr, "step": step, "bias_correction": bias_correction, "betas": betas, "eps": eps}
+        defaults: Group = {
+            "lr": lr,
+            "step": step,
+            "bias_correction": bias_correction,
+            "betas": betas,
+            "eps": eps,
+        }
         defaults |= {
             "weight_decay": weight_decay,
             "grad_averaging": grad_averaging,
@@ -60,9 +66,9 @@ class FusedMixedPrecisionLamb(LambRule, OnDeviceOptimizer):
         """For each group, each parameter's master, or None."""
         return self._master_groups()
 
-    def step(self, closure: Closure = None, **grad_scaler: Any) -> Any:
+    def step(self, closure: Closure = None, **options: Any) -> Any:
         """Update every parameter that has a gradient, and return the closure's value."""
-        return self._step_with(closure, **grad_scaler)
+        return self._step_with(closure, **options)
 
     def _update(self, batches: list[Batch]) -> None:
         for group in self.param_groups:

@@ -53,6 +53,7 @@ class FusedNovoGrad(FusedOptimizer):
         self._count_steps()
         for batch in batches:
             group = batch.group
+            norms: Tensor | None
             if not batch.is_new:
                 norms = torch.stack([running[owner] for owner in batch.owners])
             else:

@@ -96,7 +96,7 @@ class OnDeviceOptimizer(FusedOptimizer):
         return weights if scale is None else weights._replace(grad_scale=batch.inv_scale / scale)
 
     def _step_with(self, closure: Closure, grad_scaler: Any = None) -> Any:
-        """`grad_scaler` is no named argument of `step`, or GradScaler would fall back to its deprecated protocol."""
+        """`step` takes `grad_scaler` in its **options: naming it makes GradScaler use a deprecated protocol."""
         if grad_scaler is not None and grad_scaler.is_enabled():
             if closure is not None:
                 raise RuntimeError("GradScaler does not support closures; compute the gradients first.")

@@ -7,6 +7,9 @@
 #ifdef __x86_64__
 #include <cpuid.h>
 #endif
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
 
 namespace apex {
 namespace {
@@ -27,6 +30,18 @@ const CpuKernels& kernels() {
   return chosen;
 }
 
+// A large output is often fresh from the system, and faulting it in 4 KB at a time costs more than the norm.
+// NumPy gives the same advice for its arrays, from the same size on.
+void prefer_huge_pages([[maybe_unused]] Array output, [[maybe_unused]] int64_t size) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHugePage = 2 << 20;
+  if (size * element_bytes(output.dtype) < 4 << 20) return;
+  const uintptr_t begin = (reinterpret_cast<uintptr_t>(output.data) + kHugePage - 1) & ~(kHugePage - 1);
+  const uintptr_t end = reinterpret_cast<uintptr_t>(output.at(size)) & ~(kHugePage - 1);
+  madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);  // only advice, so failure is no error
+#endif
+}
+
 }  // namespace
 
 void parallel_for(int64_t count, int64_t grain, const std::function<void(int64_t, int64_t)>& body) {
@@ -42,7 +57,15 @@ void apply_list_op(const Context&, const std::string& op, const std::vector<Row>
 }
 
 void fingerprint(const Context&, const std::vector<Row>& rows, uint64_t* hashes) { kernels().fingerprint(rows, hashes); }
-void norm_forward(const Context&, const NormForward& args) { kernels().norm_forward(args); }
-void norm_backward(const Context& context, const NormBackward& args) { kernels().norm_backward(context, args); }
+
+void norm_forward(const Context&, const NormForward& args) {
+  prefer_huge_pages(args.y, args.rows * args.cols);
+  kernels().norm_forward(args);
+}
+
+void norm_backward(const Context& context, const NormBackward& args) {
+  prefer_huge_pages(args.dx, args.rows * args.cols);
+  kernels().norm_backward(context, args);
+}
 
 }  // namespace apex

@@ -9,7 +9,7 @@
 namespace apex {
 namespace {
 
-constexpr int64_t kChunk = 16384;
+constexpr int64_t kChunk = 8192;  // short enough for float sums
 
 struct Chunk {
   int64_t row, begin, end;

@@ -60,6 +60,12 @@ struct Values {
 
 APEX_INLINE Array row_of(Array array, int64_t row, int64_t cols) { return {array.at(row * cols), array.dtype}; }
 
+// Keeps memory busy during the passes that work from the cache.
+template <class Sums>
+APEX_INLINE void prefetch_ahead(Array row, int64_t index, int64_t elements, const Sums& sums) {
+  if (sizeof(sums) >= kVectors * sizeof(Vec)) prefetch(row.at(index), elements * element_bytes(row.dtype), sizeof(sums) / 2);
+}
+
 // A parameter in float32, or `fill` everywhere if it is absent.
 class FloatParameter {
  public:
@@ -89,6 +95,7 @@ void forward_row(const NormForward& args, int64_t row, const float* weight, cons
             }).first;
   }
   const auto [mean_d, mean_dd] = over_row(cols, [=](int64_t i, auto& sums) APEX_INLINE_LAMBDA {
+    prefetch_ahead(output, i, 0, sums);
     Values x(input, i, sums);
     APEX_EACH(n, sums) {
       const auto d = kCentered ? x[n] - shift : x[n];
@@ -100,6 +107,7 @@ void forward_row(const NormForward& args, int64_t row, const float* weight, cons
   args.mean[row] = statistics.mean;
   args.rstd[row] = statistics.rstd;
   over_row(cols, [=](int64_t i, auto& sums) APEX_INLINE_LAMBDA {
+    prefetch_ahead(input, i, cols, sums);
     Values x(input, i, sums), w(weight, i, sums), b(bias, i, sums);
     APEX_EACH(n, sums) x[n] = statistics.normalize(x[n]) * w[n] + b[n];
     store(output, i, x.at);
@@ -129,6 +137,7 @@ void backward_row(const NormBackward& args, int64_t row, const float* weight, co
   const auto [of_g, of_product] = over_row(cols, [=](int64_t i, auto& sums) APEX_INLINE_LAMBDA {
     Values dy(dy_row, i, sums), w(weight, i, sums);
     auto x = normalized(i, sums);
+    prefetch_ahead(dx, i, 0, sums);
     APEX_EACH(n, sums) {
       sums[n][0] += dy[n] * w[n];
       sums[n][1] += dy[n] * w[n] * x[n];
@@ -138,6 +147,8 @@ void backward_row(const NormBackward& args, int64_t row, const float* weight, co
   over_row(cols, [=](int64_t i, auto& sums) APEX_INLINE_LAMBDA {
     Values dy(dy_row, i, sums), w(weight, i, sums);
     auto x = normalized(i, sums);
+    prefetch_ahead(dy_row, i, cols, sums);
+    prefetch_ahead(saved, i, cols, sums);
     if (dweight) {
       Values total(dweight, i, sums);
       APEX_EACH(n, sums) total[n] += dy[n] * x[n];

@@ -83,6 +83,13 @@ APEX_INLINE auto to_bfloat16(V x) {
   return narrow(x == x ? nearest_even : Wide{} + 0x7FC0u);
 }
 
+// Asks for `bytes` bytes, `distance` past an address. Unlike the processor's own prefetcher, this crosses pages.
+// The target may lie past the tensor's end, hence the integer arithmetic; a prefetch never faults.
+APEX_INLINE void prefetch(const void* address, int64_t distance, int bytes) {
+  APEX_UNROLL for (int offset = 0; offset < bytes; offset += 64)
+    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(address) + distance + offset));
+}
+
 // N vectors for each look at the dtype.
 template <class V, int N>
 APEX_INLINE void load(Array array, int64_t index, V (&out)[N]) {

@@ -34,7 +34,7 @@ void launch(const Context& context, void (*kernel)(Parameters...), dim3 grid, di
   kernel<<<grid, block, 0, static_cast<cudaStream_t>(context.stream)>>>(arguments...);
 #else
   // The tests run these sources on the host, with their own cuda_runtime.h.
-  emulate_launch(context.stream, grid, block, [&] { kernel(arguments...); });
+  emulate_launch(grid, block, [&] { kernel(arguments...); });
 #endif
   check_cuda(cudaGetLastError());
 }
@@ -155,10 +155,13 @@ __device__ __forceinline__ void reduce_along_x(T (&values)[N]) {
   for (int n = 0; n < N; ++n)
     if (lane == 0) of_warp[n][first + threadIdx.x / kWarp] = values[n];
   __syncthreads();
+  int span = 2;
+  while (span < warps) span *= 2;
+  const int source = lane & (span - 1);
 #pragma unroll
-  for (int n = 0; n < N; ++n) values[n] = lane < warps ? of_warp[n][first + lane] : T{};
+  for (int n = 0; n < N; ++n) values[n] = source < warps ? of_warp[n][first + source] : T{};
   __syncthreads();  // the next call writes of_warp again
-  reduce_lanes<Rule>(values, kWarp);
+  reduce_lanes<Rule>(values, span);
 }
 
 }  // namespace apex

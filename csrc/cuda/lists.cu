@@ -96,9 +96,10 @@ __device__ __forceinline__ void run_tile(const Op& op, const Array (&arrays)[Op:
 }
 
 template <class Op>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 3)  // three resident blocks cap a thread at 80 registers
     list_kernel(const APEX_GRID_CONSTANT Table<Op::kSlots> table, const APEX_GRID_CONSTANT ListArgs args, float* parts) {
-  constexpr int kPacks = Op::kReads > 2 ? 2 : 4, kTile = kPacks * kThreads * kPack;
+  constexpr int kPacks = Op::kReads > 3 ? 1 : Op::kReads > 2 ? 2 : 4;  // at least four loads in flight
+  constexpr int kTile = kPacks * kThreads * kPack;
   const int row = table.row_of_block();
   Tally<float> tally;
   if (args.skip.get(table.first_row + row) == 0) {

@@ -84,8 +84,10 @@ __device__ __forceinline__ void store_block_sums(const Pack (&sums)[kPacksPerThr
   __syncthreads();  // the next call writes of_row again
 }
 
-template <bool kWhole>
-__global__ void __launch_bounds__(kMaxThreadsPerRow) backward_kernel(const NormBackward args, const Workspace workspace) {
+template <Dtype kDtype>
+__global__ void __launch_bounds__(kMaxThreadsPerRow) backward_kernel(NormBackward args, const Workspace workspace) {
+  constexpr bool kWhole = kWholePacks<kDtype>;
+  args.dy = known_as<kDtype>(args.dy), args.saved = known_as<kDtype>(args.saved), args.dx = known_as<kDtype>(args.dx);
   Pack dweight[kPacksPerThread] = {}, dbias[kPacksPerThread] = {};
   const float inverse_cols = 1.0f / static_cast<float>(args.cols);
   for (int64_t first_row = blockIdx.y * blockDim.y; first_row < args.rows; first_row += gridDim.y * blockDim.y) {
@@ -157,18 +159,18 @@ int64_t resident_blocks(Kernel kernel, dim3 block) {
   return int64_t{processors} * per_processor;
 }
 
-template <bool kWhole>
+template <Dtype kDtype>
 void run_backward(const Context& context, const NormBackward& args) {
   const Tiling tiling(args, kMaxThreadsPerRow);
-  const int64_t resident = resident_blocks(backward_kernel<kWhole>, tiling.block) / tiling.tiles;
+  const int64_t resident = resident_blocks(backward_kernel<kDtype>, tiling.block) / tiling.tiles;
   const int parts = static_cast<int>(smaller(tiling.row_groups, resident > 0 ? resident : 1));
   const Workspace workspace{tiling.tiles > 1 ? context.scratch(2 * args.rows) : nullptr,
                             args.dweight.present() ? context.scratch(parts * args.cols) : nullptr,
                             args.dbias.present() ? context.scratch(parts * args.cols) : nullptr};
   if (tiling.tiles > 1)
-    launch(context, wide_sums_kernel<kWhole>, static_cast<unsigned>(smaller(args.rows, kMaxGridY)), kWideRowThreads, args,
+    launch(context, wide_sums_kernel<kWholePacks<kDtype>>, static_cast<unsigned>(smaller(args.rows, kMaxGridY)), kWideRowThreads, args,
            workspace.row_sums);
-  launch(context, backward_kernel<kWhole>, dim3(tiling.tiles, parts), tiling.block, args, workspace);
+  launch(context, backward_kernel<kDtype>, dim3(tiling.tiles, parts), tiling.block, args, workspace);
   if (workspace.dweight_parts || workspace.dbias_parts) {
     const dim3 grid(static_cast<unsigned>(ceil_div(args.cols, kWarp)), workspace.dbias_parts ? 2 : 1);
     launch(context, sum_parts_kernel, grid, dim3(kWarp, parts < kMaxSummingRows ? parts : kMaxSummingRows), args, workspace, parts);
@@ -178,8 +180,7 @@ void run_backward(const Context& context, const NormBackward& args) {
 }  // namespace
 
 void norm_backward(const Context& context, const NormBackward& args) {
-  const bool whole = packs_are_whole(args.cols, {args.dy, args.saved, args.dx, args.weight, args.bias});
-  (whole ? run_backward<true> : run_backward<false>)(context, args);
+  specialize(args, {args.dy, args.saved, args.dx}, [&](auto dtype) { run_backward<decltype(dtype)::value>(context, args); });
 }
 
 }  // namespace apex

@@ -8,13 +8,13 @@ constexpr int kMaxThreadsPerRow = 1024;
 // `for_each_pack(f)` calls f(pack, count) on this thread's share of the row.
 template <class ForEachPack>
 __device__ __forceinline__ Statistics row_statistics(const NormForward& args, ForEachPack for_each_pack) {
-  const float cols = static_cast<float>(args.cols);
+  const float inverse_cols = 1.0f / static_cast<float>(args.cols);
   float shift = 0;
   if (args.centered) {
     float sum[1] = {};
     for_each_pack([&](const Pack& x, int) { sum[0] += (x.at[0] + x.at[1]) + (x.at[2] + x.at[3]); });
     reduce_along_x(sum);
-    shift = sum[0] / cols;
+    shift = sum[0] * inverse_cols;
   }
   float sums[2] = {};
   for_each_pack([&](const Pack& x, int count) {
@@ -26,7 +26,7 @@ __device__ __forceinline__ Statistics row_statistics(const NormForward& args, Fo
     }
   });
   reduce_along_x(sums);
-  return Statistics::from_moments(shift, args.centered ? sums[0] / cols : 0.0f, sums[1] / cols, args.eps);
+  return Statistics::from_moments(shift, args.centered ? sums[0] * inverse_cols : 0.0f, sums[1] * inverse_cols, args.eps);
 }
 
 template <bool kWhole>
@@ -44,8 +44,10 @@ __global__ void __launch_bounds__(kWideRowThreads) wide_statistics_kernel(const 
 }
 
 // Threads past the last row or column carry zeros through the reductions, which need the whole block.
-template <bool kWhole>
-__global__ void __launch_bounds__(kMaxThreadsPerRow) forward_kernel(const NormForward args, int64_t first_row) {
+template <Dtype kDtype>
+__global__ void __launch_bounds__(kMaxThreadsPerRow) forward_kernel(NormForward args, int64_t first_row) {
+  constexpr bool kWhole = kWholePacks<kDtype>;
+  args.x = known_as<kDtype>(args.x), args.y = known_as<kDtype>(args.y);
   const int64_t row = first_row + blockIdx.y * blockDim.y + threadIdx.y;
   const auto count = [&](int k) { return row_pack_count<kWhole>(args, row, pack_column(k)); };
   uint4 bits[kPacksPerThread];
@@ -76,22 +78,21 @@ __global__ void __launch_bounds__(kMaxThreadsPerRow) forward_kernel(const NormFo
   }
 }
 
-template <bool kWhole>
+template <Dtype kDtype>
 void run_forward(const Context& context, const NormForward& args) {
   const Tiling tiling(args, kMaxThreadsPerRow);
   if (tiling.tiles > 1)
-    launch(context, wide_statistics_kernel<kWhole>, static_cast<unsigned>(smaller(args.rows, kMaxGridY)), kWideRowThreads, args);
+    launch(context, wide_statistics_kernel<kWholePacks<kDtype>>, static_cast<unsigned>(smaller(args.rows, kMaxGridY)), kWideRowThreads, args);
   for (int64_t group = 0; group < tiling.row_groups; group += kMaxGridY) {
     const dim3 grid(tiling.tiles, static_cast<unsigned>(smaller(tiling.row_groups - group, kMaxGridY)));
-    launch(context, forward_kernel<kWhole>, grid, tiling.block, args, group * tiling.block.y);
+    launch(context, forward_kernel<kDtype>, grid, tiling.block, args, group * tiling.block.y);
   }
 }
 
 }  // namespace
 
 void norm_forward(const Context& context, const NormForward& args) {
-  const bool whole = packs_are_whole(args.cols, {args.x, args.y, args.weight, args.bias});
-  (whole ? run_forward<true> : run_forward<false>)(context, args);
+  specialize(args, {args.x, args.y}, [&](auto dtype) { run_forward<decltype(dtype)::value>(context, args); });
 }
 
 }  // namespace apex

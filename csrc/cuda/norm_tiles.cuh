@@ -4,6 +4,7 @@
 #pragma once
 
 #include <initializer_list>
+#include <type_traits>
 
 #include "../common/norm_math.h"
 #include "device.cuh"
@@ -33,10 +34,29 @@ struct Tiling {
   }
 };
 
-inline bool packs_are_whole(int64_t cols, std::initializer_list<Array> arrays) {
-  for (const Array& array : arrays)
-    if (!is_aligned(array)) return false;
-  return cols % kPack == 0;
+// A norm moves few bytes for each instruction, so the usual case is compiled apart: whole, aligned packs, and
+// activations of the one dtype `kDtype`. kAnyLayout stands for everything else.
+constexpr Dtype kAnyLayout = Dtype::kAbsent;
+
+template <Dtype kDtype>
+constexpr bool kWholePacks = kDtype != kAnyLayout;
+
+template <Dtype kDtype>
+__device__ __forceinline__ Array known_as(Array array) {
+  return {array.data, kWholePacks<kDtype> ? kDtype : array.dtype};
+}
+
+// Calls `run` with the std::integral_constant of the kDtype that fits.
+template <class Run>
+void specialize(const NormArgs& args, std::initializer_list<Array> activations, Run run) {
+  Dtype dtype = activations.begin()->dtype;
+  for (const Array& array : activations)
+    if (!is_aligned(array) || array.dtype != dtype) dtype = kAnyLayout;
+  if (args.cols % kPack != 0 || !is_aligned(args.weight) || !is_aligned(args.bias)) dtype = kAnyLayout;
+  if (dtype == Dtype::kFloat) run(std::integral_constant<Dtype, Dtype::kFloat>{});
+  else if (dtype == Dtype::kHalf) run(std::integral_constant<Dtype, Dtype::kHalf>{});
+  else if (dtype == Dtype::kBFloat16) run(std::integral_constant<Dtype, Dtype::kBFloat16>{});
+  else run(std::integral_constant<Dtype, kAnyLayout>{});
 }
 
 // The first column of this thread's k-th pack.

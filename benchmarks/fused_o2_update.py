@@ -1,0 +1,68 @@
+"""The O2 update of 25M weights in 160 tensors: from leaving `scale_loss` through `FusedAdam.step()`.
+
+The peer is PyTorch's best: a foreach copy to float32, unscaling with its check, AdamW(fused=True), a copy back.
+"""
+
+import functools
+
+import torch
+from bandwidth import Contest, parse_device, print_table
+from fused_optimizers import make_params
+from torch import nn
+
+from apex import amp
+from apex.optimizers import FusedAdam
+
+
+class ApexUpdate:
+    def __init__(self, params: list[nn.Parameter], grads: list[torch.Tensor], level: str) -> None:
+        self.params, self.grads = params, grads
+        self.optimizer = FusedAdam(params, weight_decay=0.01)
+        amp.initialize(
+            nn.ParameterList(params), self.optimizer, opt_level=level, loss_scale="dynamic", verbosity=0
+        )
+        self.loss = torch.zeros((), device=grads[0].device, requires_grad=True)
+
+    def __call__(self) -> None:
+        # Entering scale_loss is timed too. In place of a backward pass, the gradients are handed over.
+        with amp.scale_loss(self.loss, self.optimizer):
+            for param, grad in zip(self.params, self.grads, strict=True):
+                param.grad = grad
+        self.optimizer.step()
+
+
+class TorchUpdate:
+    def __init__(self, masters: list[nn.Parameter], grads: list[torch.Tensor]) -> None:
+        self.masters, self.grads = [master.detach() for master in masters], grads
+        self.master_grads = [master.grad for master in masters if master.grad is not None]
+        self.weights = [torch.empty_like(grad) for grad in grads]
+        self.optimizer = torch.optim.AdamW(masters, fused=True)
+        self.found_inf = torch.zeros(1, device=grads[0].device)
+        self.inv_scale = torch.full((1,), 2.0**-16, device=grads[0].device)
+
+    def __call__(self) -> None:
+        torch._foreach_copy_(self.master_grads, self.grads)
+        torch._amp_foreach_non_finite_check_and_unscale_(self.master_grads, self.found_inf, self.inv_scale)
+        if not self.found_inf.item():
+            self.optimizer.step()
+            torch._foreach_copy_(self.weights, self.masters)
+
+
+def contest(level: str, dtype: torch.dtype, device: str, multiple: int) -> Contest:
+    amp.reset()
+    params = make_params(device, multiple)
+    grads = [(param.detach() - 0.5).to(dtype) for param in params]
+    for param in params:
+        param.grad = None
+    peer = functools.cache(lambda: TorchUpdate(make_params(device, multiple), grads))
+    # For each weight: 2 bytes for the overflow check, 4 for amp's two looks for edits, 28 for the step.
+    return Contest(ApexUpdate(params, grads, level), lambda: peer()(), 34 * sum(map(torch.numel, params)))
+
+
+if __name__ == "__main__":
+    device = parse_device(__doc__)
+    contests = {
+        "O2 update, float16": functools.partial(contest, "O2", torch.float16, device),
+        "O5 update, bfloat16": functools.partial(contest, "O5", torch.bfloat16, device),
+    }
+    print_table(contests, device)

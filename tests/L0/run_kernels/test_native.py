@@ -1,0 +1,108 @@
+"""The compiled modules themselves, and `python -m apex`."""
+
+import os
+import warnings
+
+import numpy
+import pytest
+import torch
+from L0.run_kernels.backends import new_flag, run_python
+
+import apex.__main__
+from apex import kernels
+from apex.kernels import backends, dispatch, self_check, updates
+from apex.normalization import FusedLayerNorm
+from apex.optimizers import FusedAdam
+
+
+@pytest.fixture
+def ops(device):
+    ops, description = backends.backend(device)
+    if ops is None and os.environ.get("APEX_CPP_EXT" if device == "cpu" else "APEX_CUDA_EXT") != "1":
+        pytest.skip(f"the kernels are {description}")
+    assert ops is not None, description
+    return ops
+
+
+@pytest.mark.parametrize("name", [name for name, _ in self_check.checks(torch.device("cpu"))])
+def test_kernel_matches_its_reference(device, ops, name):
+    dict(self_check.checks(torch.device(device)))[name]()
+
+
+def test_ordinary_tensors_never_reach_the_reference(device, ops, monkeypatch):
+    monkeypatch.setattr(dispatch, "_run_reference", None)
+    model = torch.nn.Conv2d(3, 4, 3).to(device, memory_format=torch.channels_last)
+    y = FusedLayerNorm(3).to(device)(model(torch.randn(2, 3, 5, 5, device=device)))
+    assert "FusedNorm" in y.grad_fn.name()
+    y.square().sum().backward()
+    FusedAdam(model.parameters()).step()
+
+
+@pytest.mark.skipif(
+    os.environ.get("APEX_CUDA_EXT") != "1", reason="the build did not require the CUDA module"
+)
+def test_cuda_module_links_and_loads():
+    assert backends.backend("cuda").description.startswith("native, CUDA")
+
+
+def test_sizes_beyond_32_bits(device, ops):
+    # Untouched pages cost no memory on the CPU, and read as zeros when they come straight from the system.
+    size = 2**31 + 40
+    if device == "cpu":
+        x = torch.from_numpy(numpy.zeros(size, dtype=numpy.float16))
+    else:
+        x = torch.zeros(size, dtype=torch.float16, device=device)
+    x[0], x[-1] = 3, 4
+    assert kernels.l2_norms([x]).item() == 5
+
+
+def test_raw_ops_refuse_what_would_corrupt_memory(device, ops):
+    x, small = torch.ones(4, 8, device=device), torch.ones(3, device=device)
+    statistics = torch.empty(2, 4, device=device)
+    for call in (
+        lambda: ops.apply("scale", [x], [0], [0.0, 1.0], [], [], None),
+        lambda: ops.apply("scale", [x, x], [0, 7], [0.0, 1.0], [], [], None),
+        lambda: ops.apply("scale", [x, x], [0, 1], [0.0, 1.0], [small], [1], None),
+        lambda: ops.apply("unknown", [x], [0], [0.0], [], [], new_flag(device)),
+        lambda: ops.norm_forward(x, small, None, 1e-5, True, x.clone(), statistics),
+        lambda: ops.norm_forward(x, None, None, 1e-5, True, small, statistics),
+    ):
+        with pytest.raises(RuntimeError, match="apex"):
+            call()
+
+
+def test_command_checks_the_portable_kernels(ops):
+    done = run_python("-m", "apex", ATEN_CPU_CAPABILITY="default", OMP_NUM_THREADS="1")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert f"torch {torch.__version__}" in done.stdout
+    assert "CPU kernels: native, 128-bit vectors" in done.stdout
+    assert done.stdout.count(" ok\n") >= 13
+
+
+def test_command_fails_on_a_mismatch(ops, monkeypatch, capsys):
+    def adagrad(g, p, h, *scalars):
+        return updates.reference.adagrad(g, p, h * 1.001, *scalars)
+
+    monkeypatch.setattr(updates, "_ADAGRAD", updates._ADAGRAD._replace(reference=adagrad))
+    monkeypatch.setattr(self_check, "LIST_CASES", {"Adagrad": self_check.LIST_CASES["Adagrad"]})
+    monkeypatch.setattr(self_check, "NORM_SHAPES", ())
+    assert apex.__main__.main() == 1
+    assert "Adagrad         FAILED" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("contents", [None, "not a library"])
+def test_a_missing_or_broken_module_warns_once_and_works(monkeypatch, tmp_path, contents):
+    if contents:
+        (tmp_path / "_cpu.abi3.so").write_text(contents)
+    monkeypatch.setattr(kernels, "__path__", [str(tmp_path)])
+    monkeypatch.setattr(backends, "_loaded", {})
+    monkeypatch.setattr(backends, "_announced", set())
+    x = torch.ones(3)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            kernels.scale([x], [x], 2.0)
+    assert x.tolist() == [4, 4, 4]
+    [message] = [str(warning.message) for warning in caught]
+    assert "--no-build-isolation" in message
+    assert ("not loadable" if contents else "not built") in message
