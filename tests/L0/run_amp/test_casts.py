@@ -1,0 +1,290 @@
+"""Which op runs in which precision at O1 and O4."""
+
+import math
+import types
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from L0.amp_helpers import HALF, OpLog, assert_identical, set_up
+from torch import nn
+
+from apex import amp
+
+f16, f32 = torch.float16, torch.float32
+
+HALF_OPS = {
+    "linear": lambda x: F.linear(x, x),
+    "linear by keyword": lambda x: F.linear(input=x, weight=x),
+    "conv": lambda x: F.conv1d(x[None], x[:, :, None]),
+    "operator": lambda x: x @ x,
+    "method": lambda x: x.mm(x),
+    "bmm": lambda x: torch.bmm(x[None], x[None]),
+    "einsum": lambda x: torch.einsum("ij,jk", x, x),
+    "einsum of a list": lambda x: torch.einsum("ij,jk", [x, x]),
+    "tensordot": lambda x: torch.tensordot(x, x, 1),
+    "linalg": lambda x: torch.linalg.multi_dot([x, x, x]),
+    "attention": lambda x: F.scaled_dot_product_attention(x[None], x[None], x[None], attn_mask=x),
+}
+FLOAT_OPS = {
+    "F.softmax": lambda x: F.softmax(x, 1),
+    "torch.softmax": lambda x: torch.softmax(x, 1),
+    "Tensor.softmax": lambda x: x.softmax(1),
+    "special.softmax": lambda x: torch.special.softmax(x, 1),
+    "log_softmax": lambda x: x.log_softmax(1),
+    "layer_norm": lambda x: F.layer_norm(x, (4,)),
+    "rms_norm": lambda x: F.rms_norm(x, (4,)),
+    "power": lambda x: x**2,
+    "reflected power": lambda x: 2**x,
+    "sum": lambda x: x.sum(),
+    "loss": lambda x: F.mse_loss(x, x.t()),
+    "fft": lambda x: torch.fft.rfft(x).real,
+}
+
+
+@pytest.mark.parametrize("level", ["O1", "O4"])
+@pytest.mark.parametrize("op", HALF_OPS.values(), ids=HALF_OPS)
+def test_half_ops(op, level, device):
+    x = torch.randn(4, 4, device=device)
+    expected = op(x.to(HALF[level]))
+    set_up(level, device=device)
+    assert_identical(op(x), expected)
+
+
+@pytest.mark.parametrize("level", ["O1", "O4"])
+@pytest.mark.parametrize("op", FLOAT_OPS.values(), ids=FLOAT_OPS)
+def test_float_ops(op, level, device):
+    x = torch.randn(4, 4, device=device).to(HALF[level])
+    expected = op(x.float())
+    set_up(level, device=device)
+    assert_identical(op(x), expected)
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        lambda a, b: torch.cat([a, b]),
+        lambda a, b: a * b[0, 0],
+        lambda a, b: torch.dot(a[0], b[0]),
+        lambda a, b: torch.lerp(a, b, 0.3),
+        lambda a, b: a.index_add(0, torch.arange(4, device=a.device), b),
+        lambda a, b: a.index_put((torch.arange(4, device=a.device),), b),
+        lambda a, b: torch.where(b > 0, a, b),
+    ],
+)
+def test_mixed_operands_are_promoted(op, device):
+    a, b = torch.randn(4, 4, device=device).half(), torch.randn(4, 4, device=device)
+    expected = op(a.float(), b)
+    set_up("O1", device=device)
+    assert_identical(op(a, b), expected)
+    assert op(a, b.half()).dtype is f16
+
+
+def test_writes_keep_the_dtype_of_their_target(device):
+    set_up("O1", device=device)
+    x, index = torch.randn(4, 4, device=device), torch.arange(4, device=device)
+    target = torch.zeros(4, 4, device=device)
+    target[index] = x.half()
+    assert_identical(target, x.half().float())
+    assert_identical(torch.zeros_like(x).index_add_(0, index, x.half()), x.half().float())
+    with amp.disable_casts():
+        product = x @ x
+    assert_identical(torch.mm(x, x, out=target), product)
+    assert_identical(torch.zeros_like(x).addmm_(x, x), product)
+    with pytest.raises(NotImplementedError, match=r"x\.exp"):
+        x.half().exp_()
+
+
+def test_other_types_and_devices_are_left_alone(device):
+    set_up("O1", device=device)
+    for dtype in (torch.float64, torch.bfloat16):
+        x = torch.randn(4, 4, device=device, dtype=dtype)
+        assert (x @ x).dtype is x.softmax(1).dtype is dtype
+    elsewhere = torch.randn(4, 4, device="meta")
+    assert (elsewhere @ elsewhere).dtype is f32
+
+
+def test_sparse_products_stay_in_float32(device):
+    set_up("O1", device=device)
+    x = torch.randn(4, 4, device=device).half()
+    assert_identical(torch.mm(torch.eye(4, device=device).to_sparse(), x), x.float())
+
+
+def test_attention_layer_casts_its_products_but_not_its_softmax(device):
+    layer, _ = set_up("O1", nn.MultiheadAttention(8, 2), device=device)
+    x = torch.randn(3, 2, 8, device=device)
+    with OpLog() as log:
+        layer(x, x, x)
+    assert log.dtypes_of("addmm", "mm", "bmm") == {f16}
+    assert log.dtypes_of("_softmax") == {f32}
+
+
+@pytest.mark.parametrize("need_weights", [True, False])
+def test_float32_masks_give_no_nan(need_weights, device):
+    layer, _ = set_up("O1", nn.MultiheadAttention(8, 2), device=device)
+    x = torch.randn(3, 1, 8, device=device)
+    mask = torch.tensor([[0, -math.inf, -1e9], [torch.finfo(f32).min] * 3, [0, 0, 0]], device=device)
+    output = layer(x, x, x, attn_mask=mask, need_weights=need_weights)[0]
+    with amp.disable_casts():
+        expected = layer(x, x, x, attn_mask=mask)[0]
+    assert output.isfinite().all()
+    torch.testing.assert_close(output[::2].float(), expected[::2], atol=3e-3, rtol=0)
+
+
+def test_fill_values_meant_for_float32_saturate(device):
+    set_up("O1", device=device)
+    x = torch.ones(2, 2, device=device)
+    scores = torch.einsum("ij,kj->ik", x, x)
+    assert scores.masked_fill(x > 0, -1e9).softmax(1).tolist() == [[0.5, 0.5]] * 2
+    assert torch.where(x < 0, scores, -1e9).isfinite().all()
+    assert scores.masked_fill(x > 0, -math.inf).isinf().all()
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+@pytest.mark.parametrize("level", ["O1", "O2", "O4"])
+def test_recurrent_layers_take_half_input(kind, level, device):
+    model = nn.Sequential(nn.Linear(8, 8), kind(8, 4)).to(device)
+    x = torch.randn(5, 2, 8, device=device)
+    expected = model(x)[0]
+    set_up(level, model, device=device)
+    output = model(x)[0]
+    assert output.dtype is (f32 if level == "O2" else HALF[level])
+    torch.testing.assert_close(output.float(), expected, atol=4 * torch.finfo(HALF[level]).eps, rtol=0)
+    output.sum().backward()
+    assert all(param.grad.any() for param in model.parameters())
+
+
+def test_recurrent_model_takes_a_packed_half_sequence(device):
+    lstm, _ = set_up("O1", nn.LSTM(8, 4), device=device)
+    packed = nn.utils.rnn.pack_sequence([torch.randn(n, 8, device=device).half() for n in (3, 2)])
+    assert_identical(lstm(packed)[0].data, lstm(packed.float())[0].data)
+
+
+def test_recurrent_weights_in_one_buffer_are_cast_as_one():
+    gru, _ = set_up("O1", nn.GRU(4, 4))
+    x = torch.randn(3, 2, 4)
+    expected = gru(x)[0]
+    expected_grads = torch.autograd.grad(expected.sum(), list(gru.parameters()))
+    params = list(gru.parameters())[::-1]
+    nn.utils.vector_to_parameters(nn.utils.parameters_to_vector(params), params)
+    with OpLog() as log:
+        output = gru(x)[0]
+    assert log.casts_of(gru.weight_ih_l0) == 0
+    assert_identical(output, expected)
+    assert_identical(torch.autograd.grad(output.sum(), list(gru.parameters())), expected_grads)
+
+
+def test_scripted_children_get_float32(device):
+    child = torch.jit.script(nn.Linear(8, 4))
+    model, _ = set_up("O1", nn.Sequential(nn.Linear(8, 8), child), device=device)
+    x = torch.randn(2, 8, device=device)
+    assert_identical(model(x), child(model[0](x).float()))
+
+
+def test_binary_cross_entropy_is_banned_unless_allowed():
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    p, target = torch.full((2,), 0.25, device=device).half(), torch.ones(2, device=device)
+    amp.init()
+    with pytest.raises(NotImplementedError, match="BCEWithLogitsLoss"):
+        F.binary_cross_entropy(p, target)
+    amp.init(allow_banned=True)
+    assert F.binary_cross_entropy(p, target).item() == pytest.approx(math.log(4))
+
+
+def test_cpu_upcasts_only_what_leaves_an_accelerator(device):
+    set_up("O1", device=device)
+    x = torch.ones(2, device=device, dtype=f16)
+    assert x.cpu().dtype is (f16 if device == "cpu" else f32)
+    with amp.export_mode():
+        assert x.cpu().dtype is f16
+
+
+def test_cpu_on_a_simulated_accelerator():
+    set_up("O1", device="meta")
+    with torch._subclasses.FakeTensorMode():
+        x = torch.empty(2, device="meta", dtype=f16)
+        assert x.cpu().dtype is f32
+        assert eval("x.cpu()", {"x": x, "__name__": "torch.onnx"}).dtype is f16
+        with amp.export_mode():
+            assert x.cpu().dtype is f16
+
+
+def test_edited_lists_are_read_by_initialize(monkeypatch):
+    lists = amp.lists.functional_overrides
+    monkeypatch.setattr(lists, "FP32_FUNCS", [name for name in lists.FP32_FUNCS if name != "softmax"])
+    monkeypatch.setattr(lists, "FP16_FUNCS", [*lists.FP16_FUNCS, "softmax"])
+    set_up("O1")
+    assert F.softmax(torch.ones(2), 0).dtype is f16
+
+
+def test_decorators_cast_only_while_casts_are_on():
+    def dtypes(*tensors, extra):
+        return [tensor.dtype for tensor in (*tensors, *extra)]
+
+    half, full, widest = (d(dtypes) for d in (amp.half_function, amp.float_function, amp.promote_function))
+    a, b = torch.ones(1), torch.ones(1).half()
+    assert half(a, extra=[b]) == [f32, f16]
+    set_up("O1")
+    assert half(a, extra=[a]) == widest(b, extra=[b]) == [f16, f16]
+    assert full(b, extra=[b]) == widest(b, extra=[a]) == [f32, f32]
+    with amp.disable_casts():
+        assert half(a, extra=[b]) == [f32, f16]
+
+
+@pytest.mark.parametrize("owner", [torch, F])
+def test_registering_a_torch_function_changes_the_policy_only(owner):
+    original = owner.sigmoid
+    amp.register_float_function(owner, "sigmoid")
+    set_up("O1")
+    assert owner.sigmoid is original
+    assert owner.sigmoid(torch.ones(1).half()).dtype is f32
+    amp.reset()
+    set_up("O1")
+    assert owner.sigmoid(torch.ones(1).half()).dtype is f16
+
+
+def test_registration_wins_over_the_lists():
+    amp.register_float_function(torch, "mm")
+    set_up("O1")
+    assert torch.mm(torch.ones(1, 1).half(), torch.ones(1, 1).half()).dtype is f32
+
+
+def test_registering_other_functions():
+    class Ops:
+        @staticmethod
+        def static(x):
+            return x.dtype
+
+        def method(self, x):
+            return x.dtype
+
+    library = types.SimpleNamespace(op=lambda x: x.dtype)
+    for owner, name in ((library, "op"), (Ops, "static"), (Ops, "method")):
+        amp.register_half_function(owner, name)
+    set_up("O1")
+    x = torch.ones(1)
+    assert library.op(x) is Ops().static(x) is Ops().method(x) is f16
+    with pytest.raises(ValueError, match="missing"):
+        amp.register_half_function(library, "missing")
+    with pytest.warns(UserWarning, match="no effect"):
+        amp.register_half_function(nn.Linear, "forward")
+
+
+@pytest.mark.parametrize("provoke", [lambda x: F.softmax(x), lambda x: F.mse_loss(x, x[0])])
+def test_warnings_point_at_the_caller(provoke):
+    set_up("O1")
+    with warnings.catch_warnings(record=True) as caught, amp.export_mode():
+        warnings.simplefilter("always")
+        provoke(torch.ones(2, 2))
+    assert [(w.filename, w.lineno) for w in caught] == [(__file__, provoke.__code__.co_firstlineno)]
+
+
+def test_nothing_in_torch_is_replaced():
+    namespaces = (torch, F, torch.Tensor, nn.Module, nn.LSTM, torch.optim.SGD)
+    sgd_first = torch.optim.SGD([torch.ones(1)])  # torch wraps `step` itself, at first use
+    before = [dict(vars(namespace)) for namespace in namespaces]
+    set_up("O1", nn.LSTM(2, 2), type(sgd_first))
+    with amp.export_mode("fp32"):
+        for namespace, names in zip(namespaces, before, strict=True):
+            assert all(vars(namespace)[name] is value for name, value in names.items())
