@@ -1,4 +1,4 @@
-"""Fused ops over lists of tensors, for `apex.multi_tensor_apply.multi_tensor_applier`. Any device, built or not."""
+"""Fused ops over lists of tensors, to call through `multi_tensor_applier`. Any device, built or not."""
 
 from apex.multi_tensor_apply.optimizer_ops import (
     multi_tensor_adagrad,

@@ -76,8 +76,8 @@ def backward(
 
 
 def backward_affine(
-    dy: Tensor, mean: Tensor | None, invvar: Tensor, saved: Tensor, shape: Shape, weight: Tensor, bias: Tensor,
-    eps: float, memory_efficient: bool = False,
+    dy: Tensor, mean: Tensor | None, invvar: Tensor, saved: Tensor, shape: Shape, weight: Tensor,
+    bias: Tensor, eps: float, memory_efficient: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     return _backward(dy, mean, invvar, saved, norms.Norm(shape, weight, bias, True), memory_efficient)
 

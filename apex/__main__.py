@@ -35,7 +35,8 @@ def _check_device(device: torch.device) -> int:
 
 def main() -> int:
     print(
-        f"apex {_version()}, torch {torch.__version__}, Python {platform.python_version()}, {platform.platform()}"
+        f"apex {_version()}, torch {torch.__version__}, Python {platform.python_version()}, "
+        f"{platform.platform()}"
     )
     for device_type in ("cpu", "cuda"):
         print(f"{device_type.upper()} kernels: {backends.backend(device_type).description}")

@@ -16,6 +16,7 @@ class Contest(NamedTuple):
     ours: Callable[[], object]
     peer: Callable[[], object]
     bytes_moved: int  # that the fused algorithm has to read and write
+    prepare: Callable[[], object] = lambda: None  # runs before each call of `ours`, untimed
 
 
 def parse_device(description: str | None) -> str:
@@ -27,6 +28,10 @@ def parse_device(description: str | None) -> str:
     return device
 
 
+def _seconds_alone(contest: Contest, device: str) -> float:
+    return median_seconds({"prepare": contest.prepare, "ours": contest.ours}, rounds=5, device=device)["ours"]
+
+
 def print_table(contests: Mapping[str, Callable[[int], Contest]], device: str, rounds: int = 15) -> None:
     """Each contest is made for a multiple of its base size. Bandwidth is that of negating 512 MB in place."""
     memory = torch.ones(128_000_000, device=device)
@@ -34,11 +39,17 @@ def print_table(contests: Mapping[str, Callable[[int], Contest]], device: str, r
     print(f"| Time at {GROWTH} times the size |\n" + "|---" * 7 + "|")
     bandwidths = []
     for name, make in contests.items():
-        ours, peer, bytes_moved = make(1)
+        ours, peer, bytes_moved, prepare = make(1)
         # The probe also empties the caches between contenders, as the rest of a training step would.
-        contenders = {"probe": memory.neg_, "peer": peer, "flush": memory.neg_, "ours": ours}
+        contenders = {
+            "probe": memory.neg_,
+            "peer": peer,
+            "prepare": prepare,
+            "flush": memory.neg_,
+            "ours": ours,
+        }
         seconds = median_seconds(contenders, rounds=rounds, device=device)
-        large = median_seconds({"ours": make(GROWTH).ours}, rounds=5, device=device)["ours"]
+        large = _seconds_alone(make(GROWTH), device)
         bandwidths.append(2 * memory.nbytes / min(seconds["probe"], seconds["flush"]))
         speed = bytes_moved / seconds["ours"]
         print(

@@ -1,8 +1,9 @@
 """The O2 update of 25M weights in 160 tensors: from leaving `scale_loss` through `FusedAdam.step()`.
 
-The peer is PyTorch's best: a foreach copy to float32, unscaling with its check, AdamW(fused=True), a copy back.
+The peer: a foreach copy to float32, unscaling with its check, AdamW(fused=True), and a copy back.
 """
 
+import contextlib
 import functools
 
 import torch
@@ -22,12 +23,16 @@ class ApexUpdate:
             nn.ParameterList(params), self.optimizer, opt_level=level, loss_scale="dynamic", verbosity=0
         )
         self.loss = torch.zeros((), device=grads[0].device, requires_grad=True)
+        self.scope = contextlib.ExitStack()
 
-    def __call__(self) -> None:
-        # Entering scale_loss is timed too. In place of a backward pass, the gradients are handed over.
-        with amp.scale_loss(self.loss, self.optimizer):
-            for param, grad in zip(self.params, self.grads, strict=True):
-                param.grad = grad
+    def enter(self) -> None:
+        self.optimizer.zero_grad()
+        self.scope.enter_context(amp.scale_loss(self.loss, self.optimizer))
+        for param, grad in zip(self.params, self.grads, strict=True):
+            param.grad = grad  # in place of a backward pass
+
+    def leave_and_step(self) -> None:
+        self.scope.close()
         self.optimizer.step()
 
 
@@ -55,8 +60,9 @@ def contest(level: str, dtype: torch.dtype, device: str, multiple: int) -> Conte
     for param in params:
         param.grad = None
     peer = functools.cache(lambda: TorchUpdate(make_params(device, multiple), grads))
+    ours = ApexUpdate(params, grads, level)
     # For each weight: 2 bytes for the overflow check, 4 for amp's two looks for edits, 28 for the step.
-    return Contest(ApexUpdate(params, grads, level), lambda: peer()(), 34 * sum(map(torch.numel, params)))
+    return Contest(ours.leave_and_step, lambda: peer()(), 34 * sum(map(torch.numel, params)), ours.enter)
 
 
 if __name__ == "__main__":

@@ -77,7 +77,7 @@ def backward(
     saved_is_output: bool = False,
     parameter_grads: bool = True,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """The gradients of the input (in `dtype`), the weight and the bias. `saved` is the input or the output."""
+    """The gradients of the input (in `dtype`), the weight and the bias. `saved` is the input or output."""
     dweight, dbias = (
         p.new_empty(norm.shape) if p is not None and parameter_grads else None
         for p in (norm.weight, norm.bias)

@@ -78,7 +78,8 @@ def sgd(
 
 def novograd(
     g: Tensor, p: Tensor, m: Tensor,
-    grad_scale: Scalar, l2: Scalar, beta1: float, beta3: float, moment_scale: Scalar, decay: Scalar, lr: Scalar,
+    grad_scale: Scalar, l2: Scalar, beta1: float, beta3: float, moment_scale: Scalar, decay: Scalar,
+    lr: Scalar,
 ) -> Outcome:  # fmt: skip
     m = beta1 * m + beta3 * (g * grad_scale + l2 * p)
     p = p - lr * (m * moment_scale + decay * p)

@@ -15,7 +15,7 @@ from apex.kernels.backends import NATIVE_DTYPES, reference_only
 from apex.kernels.updates import Averaging, Decay, Weights
 
 # Around the vector widths and the chunk sizes, with an empty tensor among them.
-SIZES = (1, 3, 0, 31, 64, 1027, 8192, 16384 + 8195)
+SIZES = (1, 3, 0, 31, 64, 1027, 8192, 32768 + 4099)
 MANY_SIZES = (*(index % 7 for index in range(200)), 9001)  # more tensors than one CUDA launch holds
 # From several rows in a warp, through several warps for a row, to rows wider than a block.
 NORM_SHAPES = ((1, 1), (37, 7), (9, 64), (11, 516), (77, 1023), (7, 4100), (3, 8207), (4, 16388), (2, 16391))
@@ -51,8 +51,10 @@ class Operands:
         return self.tensors([torch.float32], positive)
 
     def weights(self, skip: int = 0) -> Weights:
-        copies = self.tensors(NATIVE_DTYPES[1:])
-        return Weights(self.tensors(), self.state(), copies, self.scalar(0.25), self.scalar(skip))
+        grads = self.tensors()
+        # The copies usually have the gradients' dtypes, and some kernels have a path for that.
+        copies = self.tensors() if self.misaligned else [self.tensor(g.shape, g.dtype) for g in grads]
+        return Weights(grads, self.state(), copies, self.scalar(0.25), self.scalar(skip))
 
     def scalar(self, value: float, dtype: torch.dtype = torch.float32) -> Tensor:
         self.made.append(torch.tensor([value], dtype=dtype, device=self.device))

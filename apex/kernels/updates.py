@@ -116,7 +116,7 @@ def clip_factor(grad_norm: Tensor, max_grad_norm: Scalar | None) -> Scalar:
 
 
 def lamb(weights: Weights, m: Tensors, v: Tensors, lr: Scalar, averaging: Averaging, decay: Decay) -> None:
-    """Adam, with each tensor's update rescaled to the norm of its weights. The moments must be 32-bit or wider."""
+    """Adam, with each tensor's update rescaled to its weights' norm. The moments must not be 16-bit."""
     norms = lamb_moments(weights, m, v, averaging, decay)
     scalars = [*_direction_scalars(averaging, decay), beside(lr, norms) * trust_ratios(*norms)]
     apply(_LAMB_STEP, [weights.params, m, v, weights.copies], scalars, skip=weights.skip)

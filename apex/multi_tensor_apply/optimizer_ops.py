@@ -102,7 +102,7 @@ def multi_tensor_lamb_mp(
     global_grad_norm: Tensor, max_grad_norm: Scalar | None, use_nvlamb: bool | None, found_inf: Tensor,
     inv_scale: Scalar,
 ) -> None:  # fmt: skip
-    """A fifth list receives copies of the weights. Both norms must be scaled like the gradients, or neither."""
+    """A fifth list receives copies of the weights. Give both norms scaled, or both unscaled."""
     g, p, m, v, *copies = checked_lists("multi_tensor_lamb_mp", flag, lists, 4, 5)
     grad_scale = beside(inv_scale, global_grad_norm) * updates.clip_factor(global_grad_norm, max_grad_norm)
     weights = Weights(g, p, copies[0] if copies else None, grad_scale, skip=flag)

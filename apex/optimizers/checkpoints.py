@@ -75,8 +75,8 @@ def _copy_state(
         if not isinstance(value, Tensor) or value.shape != param.shape:
             found = f"has shape {list(value.shape)}" if isinstance(value, Tensor) else "is missing"
             raise ValueError(
-                f"The checkpoint's {name!r} for parameter {key} {found}, but {type(optimizer).__name__} needs "
-                f"one of shape {list(param.shape)}. It was saved for another model or optimizer."
+                f"The checkpoint's {name!r} for parameter {key} {found}, but {type(optimizer).__name__} "
+                f"needs one of shape {list(param.shape)}. It was saved for another model or optimizer."
             )
         # Laid out like the parameter, as the kernels want it.
         state[name] = torch.empty_like(param, dtype=optimizer._state_dtype(param)).copy_(value.detach())

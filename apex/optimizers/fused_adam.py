@@ -17,7 +17,7 @@ from apex.optimizers.on_device import OnDeviceOptimizer
 class FusedAdam(OnDeviceOptimizer):
     """torch.optim.AdamW, or torch.optim.Adam with `adam_w_mode=False`, in one pass over memory.
 
-    `capturable` keeps lr and the step count in tensors, for CUDA graphs, and takes over GradScaler's unscaling.
+    `capturable` keeps lr and the step in tensors, for CUDA graphs, and takes over GradScaler's unscaling.
     `master_weights` adds float32 masters for 16-bit parameters.
     """
 

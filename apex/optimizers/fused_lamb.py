@@ -33,9 +33,10 @@ class LambRule(FusedOptimizer):
 
 
 class FusedLAMB(LambRule):
-    """LAMB: Adam on globally clipped gradients, with each tensor's update rescaled to the norm of its weights.
+    """LAMB: Adam on globally clipped gradients, with each tensor's update rescaled to its weights' norm.
 
-    Groups without weight decay are not rescaled, unless `use_nvlamb`. `max_grad_norm` of None or 0 does not clip.
+    Groups without weight decay are not rescaled, unless `use_nvlamb`.
+    A `max_grad_norm` of None or 0 turns clipping off.
     """
 
     _options = (*FusedOptimizer._options, "adam_w_mode", "use_nvlamb")

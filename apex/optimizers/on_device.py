@@ -13,7 +13,7 @@ from apex.optimizers.base import Batch, Closure, FusedOptimizer, Group, State
 
 
 class _Masters:
-    """Float32 masters of 16-bit parameters. A parameter that was edited, by whatever means, resets its master."""
+    """Float32 masters of 16-bit parameters. Editing a parameter, by any means, resets its master."""
 
     def __init__(self) -> None:
         self.of: dict[Tensor, Tensor] = {}
@@ -96,7 +96,7 @@ class OnDeviceOptimizer(FusedOptimizer):
         return weights if scale is None else weights._replace(grad_scale=batch.inv_scale / scale)
 
     def _step_with(self, closure: Closure, grad_scaler: Any = None) -> Any:
-        """`step` takes `grad_scaler` in its **options: naming it makes GradScaler use a deprecated protocol."""
+        """`step` takes `grad_scaler` in its **options: naming it selects GradScaler's deprecated protocol."""
         if grad_scaler is not None and grad_scaler.is_enabled():
             if closure is not None:
                 raise RuntimeError("GradScaler does not support closures; compute the gradients first.")

@@ -72,7 +72,8 @@ inline std::tuple<Tensor, Indices> apply(std::string op, std::vector<Tensor> ten
     filled |= 1u << slot;
   }
   STD_TORCH_CHECK(filled == (1u << signature.slots) - 1 && !tensors.empty() && tensors.size() % slots.size() == 0 &&
-                      scalars.size() == signature.scalars + 1u && tensor_scalars.size() == tensor_scalar_positions.size(),
+                      scalars.size() == signature.scalars + 1u &&
+                      tensor_scalars.size() == tensor_scalar_positions.size(),
                   "apex: wrong number of arguments for ", op);
   DeviceCall call(tensors[0]);
   std::vector<Row> rows;
@@ -143,48 +144,52 @@ inline NormArgs norm_args(const DeviceCall& call, const Tensor& x, const Tensor&
   call.require(statistics, 2 * rows, dtype_of(statistics) == Dtype::kFloat, "the statistics");
   const int64_t cols = x.numel() / rows;
   float* mean = static_cast<float*>(statistics.mutable_data_ptr());
-  return {rows, cols, centered, operand(call, weight, cols, "the weight"), operand(call, bias, cols, "the bias"),
+  return {rows, cols,       centered, operand(call, weight, cols, "the weight"), operand(call, bias, cols, "the bias"),
           mean, mean + rows};
 }
 
 inline void forward(Tensor x, OptionalTensor weight, OptionalTensor bias, double eps, bool centered, Tensor y,
                     Tensor statistics) {
   DeviceCall call(x);
-  norm_forward(call.context, {norm_args(call, x, statistics, centered, weight, bias),
-                              operand(call, x, x.numel(), "the input"), result(call, y, x.numel(), "the output"),
-                              static_cast<float>(eps)});
+  norm_forward(call.context,
+               {norm_args(call, x, statistics, centered, weight, bias), operand(call, x, x.numel(), "the input"),
+                result(call, y, x.numel(), "the output"), static_cast<float>(eps)});
 }
 
 inline void backward(Tensor dy, Tensor saved, bool saved_is_output, Tensor statistics, OptionalTensor weight,
                      OptionalTensor bias, bool centered, Tensor dx, OptionalTensor dweight, OptionalTensor dbias) {
   DeviceCall call(dy);
   const NormArgs args = norm_args(call, dy, statistics, centered, weight, bias);
-  norm_backward(call.context,
-                {args, operand(call, dy, dy.numel(), "the gradient"), operand(call, saved, dy.numel(), "the saved tensor"),
-                 result(call, dx, dy.numel(), "the input's gradient"), result(call, dweight, args.cols, "the weight's gradient"),
-                 result(call, dbias, args.cols, "the bias's gradient"), saved_is_output});
+  norm_backward(
+      call.context,
+      {args, operand(call, dy, dy.numel(), "the gradient"), operand(call, saved, dy.numel(), "the saved tensor"),
+       result(call, dx, dy.numel(), "the input's gradient"), result(call, dweight, args.cols, "the weight's gradient"),
+       result(call, dbias, args.cols, "the bias's gradient"), saved_is_output});
 }
 
 }  // namespace apex::binding
 
 // The ops are registered for all back ends, so that a list which mixes devices reaches the checks above.
-#define APEX_REGISTER_OPS(library)                                                                                \
-  STABLE_TORCH_LIBRARY(library, m) {                                                                              \
-    m.def("describe() -> str");                                                                                   \
-    m.def("apply(str op, Tensor(a!)[] tensors, int[] slots, float[] scalars, Tensor[] tensor_scalars, "           \
-          "int[] tensor_scalar_positions, Tensor(b!)? flag) -> (Tensor, int[])");                                 \
-    m.def("fits(Tensor[] tensors, int lists) -> bool"); \
-    m.def("fingerprint(Tensor[] tensors) -> (Tensor, int[])");                                                    \
-    m.def("norm_forward(Tensor x, Tensor? weight, Tensor? bias, float eps, bool centered, Tensor(a!) y, "         \
-          "Tensor(b!) statistics) -> ()");                                                                        \
-    m.def("norm_backward(Tensor dy, Tensor saved, bool saved_is_output, Tensor statistics, Tensor? weight, "      \
-          "Tensor? bias, bool centered, Tensor(a!) dx, Tensor(b!)? dweight, Tensor(c!)? dbias) -> ()");           \
-  }                                                                                                               \
-  STABLE_TORCH_LIBRARY_IMPL(library, CompositeExplicitAutograd, m) {                                              \
-    m.impl("describe", TORCH_BOX(&apex::describe));                                                               \
-    m.impl("apply", TORCH_BOX(&apex::binding::apply));                                                            \
-    m.impl("fits", TORCH_BOX(&apex::binding::fits)); \
-    m.impl("fingerprint", TORCH_BOX(&apex::binding::fingerprints));                                               \
-    m.impl("norm_forward", TORCH_BOX(&apex::binding::forward));                                                   \
-    m.impl("norm_backward", TORCH_BOX(&apex::binding::backward));                                                 \
+#define APEX_REGISTER_OPS(library)                                                                         \
+  STABLE_TORCH_LIBRARY(library, m) {                                                                       \
+    m.def("describe() -> str");                                                                            \
+    m.def(                                                                                                 \
+        "apply(str op, Tensor(a!)[] tensors, int[] slots, float[] scalars, Tensor[] tensor_scalars, "      \
+        "int[] tensor_scalar_positions, Tensor(b!)? flag) -> (Tensor, int[])");                            \
+    m.def("fits(Tensor[] tensors, int lists) -> bool");                                                    \
+    m.def("fingerprint(Tensor[] tensors) -> (Tensor, int[])");                                             \
+    m.def(                                                                                                 \
+        "norm_forward(Tensor x, Tensor? weight, Tensor? bias, float eps, bool centered, Tensor(a!) y, "    \
+        "Tensor(b!) statistics) -> ()");                                                                   \
+    m.def(                                                                                                 \
+        "norm_backward(Tensor dy, Tensor saved, bool saved_is_output, Tensor statistics, Tensor? weight, " \
+        "Tensor? bias, bool centered, Tensor(a!) dx, Tensor(b!)? dweight, Tensor(c!)? dbias) -> ()");      \
+  }                                                                                                        \
+  STABLE_TORCH_LIBRARY_IMPL(library, CompositeExplicitAutograd, m) {                                       \
+    m.impl("describe", TORCH_BOX(&apex::describe));                                                        \
+    m.impl("apply", TORCH_BOX(&apex::binding::apply));                                                     \
+    m.impl("fits", TORCH_BOX(&apex::binding::fits));                                                       \
+    m.impl("fingerprint", TORCH_BOX(&apex::binding::fingerprints));                                        \
+    m.impl("norm_forward", TORCH_BOX(&apex::binding::forward));                                            \
+    m.impl("norm_backward", TORCH_BOX(&apex::binding::backward));                                          \
   }

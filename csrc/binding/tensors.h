@@ -23,7 +23,9 @@ constexpr bool kIsCuda = true;
 constexpr bool kIsCuda = false;
 #endif
 
-inline void check(AOTITorchError error) { STD_TORCH_CHECK(error == AOTI_TORCH_SUCCESS, "apex: a call into torch failed"); }
+inline void check(AOTITorchError error) {
+  STD_TORCH_CHECK(error == AOTI_TORCH_SUCCESS, "apex: a call into torch failed");
+}
 
 inline int32_t torch_code(Dtype dtype) {
   if (dtype == Dtype::kFloat) return aoti_torch_dtype_float32();
@@ -104,7 +106,8 @@ class DeviceCall {
     for (size_t d = sizes.size(); d > 1; --d) strides[d - 2] = strides[d - 1] * std::max<int64_t>(sizes[d - 1], 1);
     const int32_t device = kIsCuda ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu();
     AtenTensorHandle handle;
-    const auto error = aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), dtype, device, index_, &handle);
+    const auto error =
+        aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), dtype, device, index_, &handle);
     STD_TORCH_CHECK(error == AOTI_TORCH_SUCCESS, "apex: out of memory");
     return Tensor(handle);
   }

@@ -33,9 +33,12 @@ template <int Slots, int Reads, unsigned Writes, unsigned Optional = 0, int Norm
 struct ListOp {
   static constexpr int kSlots = Slots, kReads = Reads, kNorms = Norms;
   static constexpr unsigned kWrites = Writes, kOptional = Optional;
+  static constexpr unsigned kModelSlots = kSlotSet<0>;  // usually in the model's dtype, the rest in float32
 
   template <class T>
-  static APEX_INLINE T combine(T a, T b) { return a + b; }
+  static APEX_INLINE T combine(T a, T b) {
+    return a + b;
+  }
   static APEX_INLINE float finish(double total) { return static_cast<float>(sqrt(total)); }
 };
 
@@ -62,7 +65,9 @@ struct Axpby : ListOp<3, 2, kSlotSet<2>> {
 
 struct CheckFinite : ListOp<1, 1, 0> {
   template <class V>
-  APEX_INLINE void operator()(V* slot, Tally<V>& tally) const { tally.watch(slot[0]); }
+  APEX_INLINE void operator()(V* slot, Tally<V>& tally) const {
+    tally.watch(slot[0]);
+  }
 };
 
 struct L2Norm : ListOp<1, 1, 0, 0, 1> {
@@ -85,7 +90,9 @@ struct MaxNorm : ListOp<1, 1, 0, 0, 1> {
     tally.norm[0] = larger_or_nan(tally.norm[0], x < 0.0f ? -x : x);
   }
   template <class T>
-  static APEX_INLINE T combine(T a, T b) { return larger_or_nan(a, b); }
+  static APEX_INLINE T combine(T a, T b) {
+    return larger_or_nan(a, b);
+  }
   static APEX_INLINE float finish(double largest) { return static_cast<float>(largest); }
 };
 
@@ -107,11 +114,14 @@ struct Direction {
   float inv_c1, inv_c2, eps, decay;
 
   template <class V>
-  APEX_INLINE V operator()(V p, V m, V v) const { return m * inv_c1 / (root(v * inv_c2) + eps) + decay * p; }
+  APEX_INLINE V operator()(V p, V m, V v) const {
+    return m * inv_c1 / (root(v * inv_c2) + eps) + decay * p;
+  }
 };
 
 struct Adam : ListOp<6, 4, kSlotSet<1, 2, 3, 4, 5>, kSlotSet<4, 5>> {
   enum { g, p, m, v, copy, unscaled_g };
+  static constexpr unsigned kModelSlots = kSlotSet<g, copy, unscaled_g>;
   Moments moments;
   Direction direction;
   float lr;
@@ -141,6 +151,7 @@ struct LambMoments : ListOp<5, 4, kSlotSet<2, 3, 4>, kSlotSet<4>, 2> {
 // Working the update out again moves as many bytes as storing it would, and leaves the gradient alone.
 struct LambStep : ListOp<4, 3, kSlotSet<0, 3>, kSlotSet<3>> {
   enum { p, m, v, copy };
+  static constexpr unsigned kModelSlots = kSlotSet<copy>;
   Direction direction;
   float rate;
 
@@ -152,6 +163,7 @@ struct LambStep : ListOp<4, 3, kSlotSet<0, 3>, kSlotSet<3>> {
 
 struct Sgd : ListOp<4, 3, kSlotSet<1, 2, 3>, kSlotSet<2, 3>> {
   enum { g, p, buffer, copy };
+  static constexpr unsigned kModelSlots = kSlotSet<g, copy>;
   float grad_scale, l2, momentum, undamped, first_run, nesterov, decay, lr;
 
   template <class V>
@@ -167,6 +179,7 @@ struct Sgd : ListOp<4, 3, kSlotSet<1, 2, 3>, kSlotSet<2, 3>> {
 
 struct NovoGrad : ListOp<4, 3, kSlotSet<1, 2, 3>, kSlotSet<3>> {
   enum { g, p, m, copy };
+  static constexpr unsigned kModelSlots = kSlotSet<g, copy>;
   float grad_scale, l2, beta1, beta3, moment_scale, decay, lr;
 
   template <class V>
@@ -178,6 +191,7 @@ struct NovoGrad : ListOp<4, 3, kSlotSet<1, 2, 3>, kSlotSet<3>> {
 
 struct Adagrad : ListOp<4, 3, kSlotSet<1, 2, 3>, kSlotSet<3>> {
   enum { g, p, sum, copy };
+  static constexpr unsigned kModelSlots = kSlotSet<g, copy>;
   float grad_scale, l2, eps, decay, lr;
 
   template <class V>

@@ -18,11 +18,15 @@ struct Statistics {
   }
 
   template <class V>
-  APEX_INLINE V normalize(V x) const { return (x - mean) * rstd; }
+  APEX_INLINE V normalize(V x) const {
+    return (x - mean) * rstd;
+  }
 };
 
 template <class V>
-APEX_INLINE V undo_affine(V y, V weight, V bias) { return (y - bias) / weight; }
+APEX_INLINE V undo_affine(V y, V weight, V bias) {
+  return (y - bias) / weight;
+}
 
 // With g = dy * weight, the row's means of g (0 for RMSNorm) and of g * normalized.
 struct GradientMeans {

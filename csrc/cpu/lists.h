@@ -9,7 +9,11 @@
 namespace apex {
 namespace {
 
-constexpr int64_t kChunk = 8192;  // short enough for float sums
+constexpr int64_t kChunk = 32768;
+constexpr int64_t kSummedChunk = 8192;  // short enough for float sums
+
+// One sequential read cannot keep memory busy, so a pass that reads one tensor walks several parts of it at once.
+constexpr int kReadStreams = 4;
 
 struct Chunk {
   int64_t row, begin, end;
@@ -18,12 +22,12 @@ struct Chunk {
 
 // Calls `run(chunk)` in parallel, then `collect(row, result)` for each chunk in order.
 template <class Result, class Run, class Collect>
-void for_each_chunk(const std::vector<Row>& rows, Run run, Collect collect) {
+void for_each_chunk(const std::vector<Row>& rows, int64_t length, Run run, Collect collect) {
   std::vector<Chunk> chunks;
   int64_t total = 0;
   for (size_t row = 0; row < rows.size(); total += rows[row++].size)
-    for (int64_t begin = 0; begin < rows[row].size; begin += kChunk)
-      chunks.push_back({static_cast<int64_t>(row), begin, smaller(begin + kChunk, rows[row].size), total + begin});
+    for (int64_t begin = 0; begin < rows[row].size; begin += length)
+      chunks.push_back({static_cast<int64_t>(row), begin, smaller(begin + length, rows[row].size), total + begin});
 
   // Threads share out elements, not chunks, because the chunks of small tensors are short.
   std::vector<Result> results(chunks.size());
@@ -45,25 +49,68 @@ APEX_INLINE void run_vectors(const Op& op, const Row& row, int64_t index, Tally<
     op(slot, tallies[n]);
     APEX_UNROLL for (int s = 0; s < Op::kSlots; ++s) values[s][n] = slot[s];
   }
-  APEX_UNROLL for (int s = 0; s < Op::kSlots; ++s)
-    if (Op::kWrites >> s & 1) store(row.slots[s], index, values[s]);
+  APEX_UNROLL for (int s = 0; s < Op::kSlots; ++s) if (Op::kWrites >> s & 1) store(row.slots[s], index, values[s]);
 }
 
-// The op and the row come by value: as locals they are known not to change when a tensor is written.
 template <class Op>
-Tally<double> run_chunk(const Op op, const Row row, int64_t index, int64_t end) {
-  constexpr int kVectors = Op::kReads > 2 ? 2 : 4;
-  Tally<Vec> body[kVectors];
+constexpr int kVectorsOf = Op::kReads > 2 ? 2 : 4;
+
+template <class Op>
+constexpr Dtype usual_dtype(int slot, Dtype model) {
+  return Op::kModelSlots >> slot & 1 ? model : Dtype::kFloat;
+}
+
+// The model's dtype if all slots have their usual ones, else kAbsent.
+template <class Op>
+Dtype model_dtype(const Row& row) {
+  for (Dtype model : {Dtype::kFloat, Dtype::kHalf, Dtype::kBFloat16}) {
+    bool usual = true;
+    for (int s = 0; s < Op::kSlots; ++s)
+      usual &= !row.slots[s].present() || row.slots[s].dtype == usual_dtype<Op>(s, model);
+    if (usual) return model;
+  }
+  return Dtype::kAbsent;
+}
+
+// Runs whole groups of vectors and returns where it stopped. With `kModel` known, no dtype is looked up.
+// The op and the row come by value: as locals they are known not to change when a tensor is written.
+template <class Op, Dtype kModel>
+int64_t run_body(const Op op, Row row, int64_t index, int64_t end, Tally<Vec> (&result)[kVectorsOf<Op>]) {
+  constexpr int kStep = kVectorsOf<Op> * kLanes;
+  APEX_UNROLL for (int s = 0; s < Op::kSlots; ++s) {
+    const bool absent = (Op::kOptional >> s & 1) && !row.slots[s].present();
+    if (kModel != Dtype::kAbsent) row.slots[s].dtype = absent ? Dtype::kAbsent : usual_dtype<Op>(s, kModel);
+  }
+  Tally<Vec> tallies[kVectorsOf<Op>];
+  if (Op::kSlots == 1) {
+    const int64_t part = (end - index) / (kReadStreams * kStep) * kStep;
+    for (const int64_t stop = index + part; index < stop; index += kStep)
+      APEX_UNROLL for (int stream = 0; stream < kReadStreams; ++stream)
+          run_vectors(op, row, index + stream * part, tallies);
+    index += (kReadStreams - 1) * part;
+  }
+  for (; index + kStep <= end; index += kStep) run_vectors(op, row, index, tallies);
+  APEX_UNROLL for (int n = 0; n < kVectorsOf<Op>; ++n) result[n] = tallies[n];
+  return index;
+}
+
+template <class Op>
+Tally<double> run_chunk(const Op& op, const Row& row, int64_t index, int64_t end) {
+  constexpr decltype(&run_body<Op, Dtype::kAbsent>) kBodies[] = {
+      // in the order of Dtype
+      run_body<Op, Dtype::kAbsent>, run_body<Op, Dtype::kFloat>, run_body<Op, Dtype::kHalf>,
+      run_body<Op, Dtype::kBFloat16>};
+  Tally<Vec> body[kVectorsOf<Op>];
   Tally<float> tail[1];
-  for (; index + kVectors * kLanes <= end; index += kVectors * kLanes) run_vectors(op, row, index, body);
+  index = kBodies[static_cast<int>(model_dtype<Op>(row))](op, row, index, end, body);
   for (; index < end; ++index) run_vectors(op, row, index, tail);
 
   Tally<double> total{tail[0].probe, {tail[0].norm[0], tail[0].norm[1]}};
-  APEX_UNROLL for (int n = 0; n < kVectors; ++n) {
-    const Tally<Vec> part = body[n];
+  for (const Tally<Vec>& part : body) {
     for (int lane = 0; lane < kLanes; ++lane) {
       total.probe += part.probe[lane];
-      for (int k = 0; k < Op::kNorms; ++k) total.norm[k] = Op::template combine<double>(total.norm[k], part.norm[k][lane]);
+      for (int k = 0; k < Op::kNorms; ++k)
+        total.norm[k] = Op::template combine<double>(total.norm[k], part.norm[k][lane]);
     }
   }
   return total;
@@ -73,7 +120,7 @@ template <class Op>
 void run_rows(const std::vector<Row>& rows, const ListArgs& args) {
   std::vector<double> totals(Op::kNorms * rows.size());
   for_each_chunk<Tally<double>>(
-      rows,
+      rows, Op::kNorms ? kSummedChunk : kChunk,
       [&](const Chunk& chunk) {
         if (args.skip.get(chunk.row) != 0) return Tally<double>{};
         return run_chunk(op_for_row<Op>(args, chunk.row), rows[chunk.row], chunk.begin, chunk.end);
@@ -93,13 +140,21 @@ void run_list_op(const std::string& name, const std::vector<Row>& rows, const Li
 }
 
 uint64_t hash_chunk(const uint16_t* elements, int64_t index, int64_t end) {
-  Words keys;
-  for (int lane = 0; lane < kLanes; ++lane) keys[lane] = static_cast<uint32_t>(index / 2 + lane) * kPositionStep;
+  constexpr int kStep = 2 * kLanes;
+  const int64_t part = (end - index) / (kReadStreams * kStep) * kStep;
+  constexpr uint32_t kLaneIndices[] = {0, 1, 2, 3, 4, 5, 6, 7};
+  Words keys[kReadStreams];
+  for (int stream = 0; stream < kReadStreams; ++stream)
+    keys[stream] = (read<Words>(kLaneIndices) + static_cast<uint32_t>((index + stream * part) / 2)) * kPositionStep;
   Longs sums{};
-  for (; index + 2 * kLanes <= end; index += 2 * kLanes, keys += kLanes * kPositionStep) {
-    const Longs mixed = Longs(mix_word(read<Words>(elements + index), keys));
-    sums += square_low_halves(mixed) + square_low_halves(mixed >> 32);
+  for (const int64_t stop = index + part; index < stop; index += kStep) {
+    APEX_UNROLL for (int stream = 0; stream < kReadStreams; ++stream) {
+      const Longs mixed = Longs(mix_word(read<Words>(elements + index + stream * part), keys[stream]));
+      sums += square_low_halves(mixed) + square_low_halves(mixed >> 32);
+      keys[stream] += kLanes * kPositionStep;
+    }
   }
+  index += (kReadStreams - 1) * part;
   uint64_t sum = 0;
   for (int lane = 0; lane < kLanes / 2; ++lane) sum += sums[lane];
   for (; index < end; index += 2)
@@ -110,7 +165,7 @@ uint64_t hash_chunk(const uint16_t* elements, int64_t index, int64_t end) {
 void run_fingerprint(const std::vector<Row>& rows, uint64_t* hashes) {
   std::fill_n(hashes, rows.size(), 0);
   for_each_chunk<uint64_t>(
-      rows,
+      rows, kChunk,
       [&](const Chunk& chunk) {
         return hash_chunk(static_cast<const uint16_t*>(rows[chunk.row].slots[0].data), chunk.begin, chunk.end);
       },

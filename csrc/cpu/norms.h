@@ -23,8 +23,8 @@ APEX_INLINE std::pair<float, float> over_row(int64_t cols, Body body) {
     const auto across = [&](int k) APEX_INLINE_LAMBDA {
       const Vec total = (sums[0][k] + sums[1][k]) + (sums[2][k] + sums[3][k]);
       float lanes = 0;
-      APEX_UNROLL for (int lane = 0; lane < kLanes; lane += 4)
-        lanes += (total[lane] + total[lane + 1]) + (total[lane + 2] + total[lane + 3]);
+      APEX_UNROLL for (int lane = 0; lane < kLanes; lane += 4) lanes +=
+          (total[lane] + total[lane + 1]) + (total[lane + 2] + total[lane + 3]);
       return lanes;
     };
     first += across(0);
@@ -63,7 +63,8 @@ APEX_INLINE Array row_of(Array array, int64_t row, int64_t cols) { return {array
 // Keeps memory busy during the passes that work from the cache.
 template <class Sums>
 APEX_INLINE void prefetch_ahead(Array row, int64_t index, int64_t elements, const Sums& sums) {
-  if (sizeof(sums) >= kVectors * sizeof(Vec)) prefetch(row.at(index), elements * element_bytes(row.dtype), sizeof(sums) / 2);
+  if (sizeof(sums) >= kVectors * sizeof(Vec))
+    prefetch(row.at(index), elements * element_bytes(row.dtype), sizeof(sums) / 2);
 }
 
 // A parameter in float32, or `fill` everywhere if it is absent.
@@ -91,13 +92,13 @@ void forward_row(const NormForward& args, int64_t row, const float* weight, cons
   if (kCentered) {
     shift = over_row(cols, [=](int64_t i, auto& sums) APEX_INLINE_LAMBDA {
               Values x(input, i, sums);
-              APEX_EACH(n, sums) sums[n][0] += x[n];
+              APEX_EACH (n, sums) sums[n][0] += x[n];
             }).first;
   }
   const auto [mean_d, mean_dd] = over_row(cols, [=](int64_t i, auto& sums) APEX_INLINE_LAMBDA {
     prefetch_ahead(output, i, 0, sums);
     Values x(input, i, sums);
-    APEX_EACH(n, sums) {
+    APEX_EACH (n, sums) {
       const auto d = kCentered ? x[n] - shift : x[n];
       if (kCentered) sums[n][0] += d;
       sums[n][1] += d * d;
@@ -109,7 +110,7 @@ void forward_row(const NormForward& args, int64_t row, const float* weight, cons
   over_row(cols, [=](int64_t i, auto& sums) APEX_INLINE_LAMBDA {
     prefetch_ahead(input, i, cols, sums);
     Values x(input, i, sums), w(weight, i, sums), b(bias, i, sums);
-    APEX_EACH(n, sums) x[n] = statistics.normalize(x[n]) * w[n] + b[n];
+    APEX_EACH (n, sums) x[n] = statistics.normalize(x[n]) * w[n] + b[n];
     store(output, i, x.at);
   });
 }
@@ -127,18 +128,19 @@ template <bool kFromOutput>
 void backward_row(const NormBackward& args, int64_t row, const float* weight, const float* bias, float* dweight,
                   float* dbias) {
   const int64_t cols = args.cols;
-  const Array dy_row = row_of(args.dy, row, cols), saved = row_of(args.saved, row, cols), dx = row_of(args.dx, row, cols);
+  const Array dy_row = row_of(args.dy, row, cols), saved = row_of(args.saved, row, cols),
+              dx = row_of(args.dx, row, cols);
   const Statistics statistics{args.mean[row], args.rstd[row]};
   const auto normalized = [=](int64_t i, auto& sums) APEX_INLINE_LAMBDA {
     Values x(saved, i, sums), w(weight, i, sums), b(bias, i, sums);
-    APEX_EACH(n, sums) x[n] = kFromOutput ? undo_affine(x[n], w[n], b[n]) : statistics.normalize(x[n]);
+    APEX_EACH (n, sums) x[n] = kFromOutput ? undo_affine(x[n], w[n], b[n]) : statistics.normalize(x[n]);
     return x;
   };
   const auto [of_g, of_product] = over_row(cols, [=](int64_t i, auto& sums) APEX_INLINE_LAMBDA {
     Values dy(dy_row, i, sums), w(weight, i, sums);
     auto x = normalized(i, sums);
     prefetch_ahead(dx, i, 0, sums);
-    APEX_EACH(n, sums) {
+    APEX_EACH (n, sums) {
       sums[n][0] += dy[n] * w[n];
       sums[n][1] += dy[n] * w[n] * x[n];
     }
@@ -151,15 +153,15 @@ void backward_row(const NormBackward& args, int64_t row, const float* weight, co
     prefetch_ahead(saved, i, cols, sums);
     if (dweight) {
       Values total(dweight, i, sums);
-      APEX_EACH(n, sums) total[n] += dy[n] * x[n];
+      APEX_EACH (n, sums) total[n] += dy[n] * x[n];
       total.store_to(dweight, i);
     }
     if (dbias) {
       Values total(dbias, i, sums);
-      APEX_EACH(n, sums) total[n] += dy[n];
+      APEX_EACH (n, sums) total[n] += dy[n];
       total.store_to(dbias, i);
     }
-    APEX_EACH(n, sums) x[n] = means.input_gradient(dy[n] * w[n], x[n], statistics.rstd);
+    APEX_EACH (n, sums) x[n] = means.input_gradient(dy[n] * w[n], x[n], statistics.rstd);
     store(dx, i, x.at);
   });
 }
@@ -170,7 +172,7 @@ void sum_parts(const float* parts, int64_t count, int64_t cols, Array out) {
       Values total(parts, begin + i, sums);
       for (int64_t part = 1; part < count; ++part) {
         Values next(parts + part * cols, begin + i, sums);
-        APEX_EACH(n, sums) total[n] += next[n];
+        APEX_EACH (n, sums) total[n] += next[n];
       }
       store(out, begin + i, total.at);
     });

@@ -31,7 +31,9 @@ APEX_INLINE T read(const void* address) {
 }
 
 template <class T>
-APEX_INLINE void write(void* address, T value) { std::memcpy(address, &value, sizeof(T)); }
+APEX_INLINE void write(void* address, T value) {
+  std::memcpy(address, &value, sizeof(T));
+}
 
 APEX_INLINE float from_half(uint16_t bits) { return c10::Half(bits, c10::Half::from_bits()); }
 APEX_INLINE uint16_t to_half(float x) { return c10::Half(x).x; }
@@ -87,7 +89,7 @@ APEX_INLINE auto to_bfloat16(V x) {
 // The target may lie past the tensor's end, hence the integer arithmetic; a prefetch never faults.
 APEX_INLINE void prefetch(const void* address, int64_t distance, int bytes) {
   APEX_UNROLL for (int offset = 0; offset < bytes; offset += 64)
-    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(address) + distance + offset));
+      __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(address) + distance + offset));
 }
 
 // N vectors for each look at the dtype.

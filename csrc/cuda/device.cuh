@@ -29,7 +29,8 @@ inline void check_cuda(cudaError_t error) {
 }
 
 template <class... Parameters, class... Arguments>
-void launch(const Context& context, void (*kernel)(Parameters...), dim3 grid, dim3 block, const Arguments&... arguments) {
+void launch(const Context& context, void (*kernel)(Parameters...), dim3 grid, dim3 block,
+            const Arguments&... arguments) {
 #ifdef __CUDACC__
   kernel<<<grid, block, 0, static_cast<cudaStream_t>(context.stream)>>>(arguments...);
 #else
@@ -49,7 +50,8 @@ struct Pack {
 };
 
 APEX_INLINE bool is_aligned(Array array, int64_t index = 0) {
-  return !array.present() || (reinterpret_cast<uintptr_t>(array.at(index)) & (kPack * element_bytes(array.dtype) - 1)) == 0;
+  return !array.present() ||
+         (reinterpret_cast<uintptr_t>(array.at(index)) & (kPack * element_bytes(array.dtype) - 1)) == 0;
 }
 
 // How many of the elements of a pack at `index` lie before `end`.
@@ -85,7 +87,8 @@ __device__ __forceinline__ float from_half(uint32_t bits) {
 }
 
 __device__ __forceinline__ Pack widen(uint4 bits, Dtype dtype) {
-  if (dtype == Dtype::kHalf) return {{from_half(bits.x), from_half(bits.x >> 16), from_half(bits.y), from_half(bits.y >> 16)}};
+  if (dtype == Dtype::kHalf)
+    return {{from_half(bits.x), from_half(bits.x >> 16), from_half(bits.y), from_half(bits.y >> 16)}};
   if (dtype == Dtype::kBFloat16) bits = {bits.x << 16, bits.x & 0xFFFF0000u, bits.y << 16, bits.y & 0xFFFF0000u};
   return {{__uint_as_float(bits.x), __uint_as_float(bits.y), __uint_as_float(bits.z), __uint_as_float(bits.w)}};
 }
@@ -130,7 +133,9 @@ __device__ __forceinline__ void store(Array array, int64_t index, int count, con
 
 struct Sum {
   template <class T>
-  static APEX_INLINE T combine(T a, T b) { return a + b; }
+  static APEX_INLINE T combine(T a, T b) {
+    return a + b;
+  }
 };
 
 template <class Rule, class T, int N>

@@ -97,7 +97,8 @@ __device__ __forceinline__ void run_tile(const Op& op, const Array (&arrays)[Op:
 
 template <class Op>
 __global__ void __launch_bounds__(kThreads, 3)  // three resident blocks cap a thread at 80 registers
-    list_kernel(const APEX_GRID_CONSTANT Table<Op::kSlots> table, const APEX_GRID_CONSTANT ListArgs args, float* parts) {
+    list_kernel(const APEX_GRID_CONSTANT Table<Op::kSlots> table, const APEX_GRID_CONSTANT ListArgs args,
+                float* parts) {
   constexpr int kPacks = Op::kReads > 3 ? 1 : Op::kReads > 2 ? 2 : 4;  // at least four loads in flight
   constexpr int kTile = kPacks * kThreads * kPack;
   const int row = table.row_of_block();
@@ -131,11 +132,14 @@ __global__ void __launch_bounds__(kThreads, 3)  // three resident blocks cap a t
 // A block for each row combines its chunks in a fixed order. Atomics would differ from run to run.
 template <class Op>
 __global__ void __launch_bounds__(kThreads)
-    finish_norms_kernel(const APEX_GRID_CONSTANT Table<Op::kSlots> table, const APEX_GRID_CONSTANT ListArgs args, const float* parts) {
+    finish_norms_kernel(const APEX_GRID_CONSTANT Table<Op::kSlots> table, const APEX_GRID_CONSTANT ListArgs args,
+                        const float* parts) {
   const int row = blockIdx.x;
   double norms[Op::kNorms] = {};
-  for (int64_t block = int64_t{table.first_block[row]} + threadIdx.x; block < table.first_block[row + 1]; block += blockDim.x)
-    for (int k = 0; k < Op::kNorms; ++k) norms[k] = Op::template combine<double>(norms[k], parts[block * Op::kNorms + k]);
+  for (int64_t block = int64_t{table.first_block[row]} + threadIdx.x; block < table.first_block[row + 1];
+       block += blockDim.x)
+    for (int k = 0; k < Op::kNorms; ++k)
+      norms[k] = Op::template combine<double>(norms[k], parts[block * Op::kNorms + k]);
   reduce_along_x<Op>(norms);
   for (int k = 0; k < Op::kNorms; ++k)
     if (threadIdx.x == 0) args.norms[k * args.row_count + table.first_row + row] = Op::finish(norms[k]);
@@ -157,14 +161,17 @@ __device__ __forceinline__ unsigned long long hash_tile(Array array, int64_t beg
   return sum;
 }
 
-__global__ void __launch_bounds__(kThreads) fingerprint_kernel(const APEX_GRID_CONSTANT Table<1> table, uint64_t* hashes) {
+__global__ void __launch_bounds__(kThreads)
+    fingerprint_kernel(const APEX_GRID_CONSTANT Table<1> table, uint64_t* hashes) {
   const int row = table.row_of_block();
   const Array array{table.data[row][0], Dtype::kHalf};  // only the width matters
   int64_t index = table.chunk_begin(row);
   const int64_t end = smaller(index + kChunk, table.size[row]);
   unsigned long long sum[1] = {};
-  if (is_aligned(array) && index + kChunk == end) sum[0] = hash_tile<true, kChunk / (kThreads * kPack)>(array, index, end);
-  else for (; index < end; index += kThreads * kPack) sum[0] += hash_tile<false, 1>(array, index, end);
+  if (is_aligned(array) && index + kChunk == end)
+    sum[0] = hash_tile<true, kChunk / (kThreads * kPack)>(array, index, end);
+  else
+    for (; index < end; index += kThreads * kPack) sum[0] += hash_tile<false, 1>(array, index, end);
   reduce_along_x(sum);
   if (threadIdx.x == 0) atomicAdd(reinterpret_cast<unsigned long long*>(hashes + table.first_row + row), sum[0]);
 }
@@ -184,7 +191,8 @@ std::string describe() {
   return "native, CUDA " + std::to_string(CUDART_VERSION / 1000) + "." + std::to_string(CUDART_VERSION % 1000 / 10);
 }
 
-void apply_list_op(const Context& context, const std::string& name, const std::vector<Row>& rows, const ListArgs& args) {
+void apply_list_op(const Context& context, const std::string& name, const std::vector<Row>& rows,
+                   const ListArgs& args) {
   visit_op(name, [&](auto op) { run_rows<decltype(op)>(context, rows, args); });
 }
 

@@ -9,7 +9,7 @@ constexpr int kMaxThreadsPerRow = 512;  // leaves each thread 128 registers
 constexpr int kMaxSummingRows = 16;
 
 struct Workspace {
-  float* row_sums;  // [rows][2], for rows that span several tiles
+  float* row_sums;       // [rows][2], for rows that span several tiles
   float* dweight_parts;  // [gridDim.y][cols], or null
   float* dbias_parts;
 };
@@ -19,8 +19,8 @@ struct Terms {
   Pack dy, g, normalized;
 
   template <bool kWhole>
-  static __device__ __forceinline__ Terms from(const NormBackward& args, uint4 dy_bits, uint4 saved_bits, int64_t column,
-                                               int count, Statistics statistics, float (&sums)[2]) {
+  static __device__ __forceinline__ Terms from(const NormBackward& args, uint4 dy_bits, uint4 saved_bits,
+                                               int64_t column, int count, Statistics statistics, float (&sums)[2]) {
     const Pack weight = load_weight<kWhole>(args, column, count);
     Terms terms{widen(dy_bits, args.dy.dtype), {}, widen(saved_bits, args.saved.dtype)};
     float* x = terms.normalized.at;
@@ -131,7 +131,7 @@ __global__ void __launch_bounds__(kMaxThreadsPerRow) backward_kernel(NormBackwar
 }
 
 // A block takes kWarp columns of the weight's gradient (blockIdx.y == 0) or of the bias's.
-__global__ void __launch_bounds__(kWarp * kMaxSummingRows)
+__global__ void __launch_bounds__(kWarp* kMaxSummingRows)
     sum_parts_kernel(const NormBackward args, const Workspace workspace, int part_count) {
   const float* parts = blockIdx.y == 0 ? workspace.dweight_parts : workspace.dbias_parts;
   if (!parts) return;
@@ -168,19 +168,21 @@ void run_backward(const Context& context, const NormBackward& args) {
                             args.dweight.present() ? context.scratch(parts * args.cols) : nullptr,
                             args.dbias.present() ? context.scratch(parts * args.cols) : nullptr};
   if (tiling.tiles > 1)
-    launch(context, wide_sums_kernel<kWholePacks<kDtype>>, static_cast<unsigned>(smaller(args.rows, kMaxGridY)), kWideRowThreads, args,
-           workspace.row_sums);
+    launch(context, wide_sums_kernel<kWholePacks<kDtype>>, static_cast<unsigned>(smaller(args.rows, kMaxGridY)),
+           kWideRowThreads, args, workspace.row_sums);
   launch(context, backward_kernel<kDtype>, dim3(tiling.tiles, parts), tiling.block, args, workspace);
   if (workspace.dweight_parts || workspace.dbias_parts) {
     const dim3 grid(static_cast<unsigned>(ceil_div(args.cols, kWarp)), workspace.dbias_parts ? 2 : 1);
-    launch(context, sum_parts_kernel, grid, dim3(kWarp, parts < kMaxSummingRows ? parts : kMaxSummingRows), args, workspace, parts);
+    launch(context, sum_parts_kernel, grid, dim3(kWarp, parts < kMaxSummingRows ? parts : kMaxSummingRows), args,
+           workspace, parts);
   }
 }
 
 }  // namespace
 
 void norm_backward(const Context& context, const NormBackward& args) {
-  specialize(args, {args.dy, args.saved, args.dx}, [&](auto dtype) { run_backward<decltype(dtype)::value>(context, args); });
+  specialize(args, {args.dy, args.saved, args.dx},
+             [&](auto dtype) { run_backward<decltype(dtype)::value>(context, args); });
 }
 
 }  // namespace apex

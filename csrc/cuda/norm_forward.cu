@@ -26,7 +26,8 @@ __device__ __forceinline__ Statistics row_statistics(const NormForward& args, Fo
     }
   });
   reduce_along_x(sums);
-  return Statistics::from_moments(shift, args.centered ? sums[0] * inverse_cols : 0.0f, sums[1] * inverse_cols, args.eps);
+  return Statistics::from_moments(shift, args.centered ? sums[0] * inverse_cols : 0.0f, sums[1] * inverse_cols,
+                                  args.eps);
 }
 
 template <bool kWhole>
@@ -82,7 +83,8 @@ template <Dtype kDtype>
 void run_forward(const Context& context, const NormForward& args) {
   const Tiling tiling(args, kMaxThreadsPerRow);
   if (tiling.tiles > 1)
-    launch(context, wide_statistics_kernel<kWholePacks<kDtype>>, static_cast<unsigned>(smaller(args.rows, kMaxGridY)), kWideRowThreads, args);
+    launch(context, wide_statistics_kernel<kWholePacks<kDtype>>, static_cast<unsigned>(smaller(args.rows, kMaxGridY)),
+           kWideRowThreads, args);
   for (int64_t group = 0; group < tiling.row_groups; group += kMaxGridY) {
     const dim3 grid(tiling.tiles, static_cast<unsigned>(smaller(tiling.row_groups - group, kMaxGridY)));
     launch(context, forward_kernel<kDtype>, grid, tiling.block, args, group * tiling.block.y);

@@ -27,7 +27,8 @@ struct Tiling {
     unsigned threads = 8;  // fewer would read less than a 64-byte run
     if (needed > max_threads_per_row) threads = kBlockThreads;
     else if (needed > kWarp) threads = static_cast<unsigned>(ceil_div(needed, kWarp) * kWarp);
-    else while (threads < needed) threads *= 2;
+    else
+      while (threads < needed) threads *= 2;
     block = dim3(threads, threads < kBlockThreads ? kBlockThreads / threads : 1);
     tiles = static_cast<unsigned>(ceil_div(needed, threads));
     row_groups = ceil_div(args.rows, block.y);
