@@ -156,10 +156,10 @@ class FP16_Optimizer:
                 self.optimizer.step() if closure is None else self.optimizer.step(lambda: self._try(closure))
             )
         finally:
-            self._write_to_model()
+            self._master_params_to_model_params()
 
     def _try(self, closure: Callable[[], Any]) -> Any:
-        self._write_to_model()
+        self._master_params_to_model_params()
         for _ in range(_CLOSURE_RETRIES):
             loss = closure()
             self._settle()
@@ -170,7 +170,7 @@ class FP16_Optimizer:
             self.zero_grad()
         raise RuntimeError("The closure's gradients are inf or NaN at every loss scale. Check its loss.")
 
-    def _write_to_model(self) -> None:
+    def _master_params_to_model_params(self) -> None:
         write_to_model(self._masters)
         mark_in_step(self._masters)
 
@@ -207,7 +207,7 @@ class FP16_Optimizer:
         self.overflow = state_dict["overflow"]
         for master, values in zip(self._masters, saved, strict=True):
             master.weight.detach().copy_(values.detach())
-        self._write_to_model()
+        self._master_params_to_model_params()
 
 
 def _multiply_grads(params: list[Tensor], factor: float) -> None:

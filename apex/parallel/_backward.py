@@ -35,6 +35,12 @@ def _remove(handles: list[Any]) -> None:
         handle.remove()
 
 
+def _watch_tensor(ddp: Any, tensor: Tensor) -> Tensor:
+    if tensor.grad_fn is not None:  # through `ddp`, so that the graph keeps the wrapper alive
+        tensor.grad_fn.register_prehook(lambda _: ddp._driver.on_start())
+    return tensor
+
+
 class BackwardDriver:
     """With `delay`, the reducer hears of the gradients only when the pass is over."""
 
@@ -79,27 +85,22 @@ class BackwardDriver:
                 return get_gradient_edge(param).node is not self.accumulators.get(index)
         return False
 
-    def watch(self, output: Any) -> None:
+    def watch(self, ddp: DistributedDataParallel, output: Any) -> None:
         """The outputs see the start of the whole pass; a weight may be in a checkpoint's inner pass."""
         if self._lost_hooks():
             self.delay = True  # the reducer's own hooks are gone too
             self._hook_weights()
         if _torch_private.backward_pass_id() == -1:
             self.arrived = None  # in case the last pass ended in an exception
-        map_nested(output, self._watch_tensor)
+        map_nested(output, functools.partial(_watch_tensor, ddp))
 
-    def _watch_tensor(self, tensor: Tensor) -> Tensor:
-        if tensor.grad_fn is not None:
-            tensor.grad_fn.register_prehook(self._on_start)
-        return tensor
-
-    def _on_start(self, *_: Any) -> None:
+    def on_start(self) -> None:
         if self.arrived is None and self.ddp.require_backward_grad_sync:
             self.arrived = set()
             _after_backward(self._on_end)
 
     def _on_gradient(self, index: int, _: Any) -> None:
-        self._on_start()
+        self.on_start()
         if self.arrived is not None:
             if not (self.arrived or self.delay):
                 self._start_reducer()

@@ -122,13 +122,13 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         if torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting():
             torch.compiler.disable(self._renew_reducer)()
             output = self._run_ddp_forward(*inputs, **kwargs)
-            torch.compiler.disable(self._driver.watch)(output)
+            torch.compiler.disable(self._driver.watch)(self, output)
             return output
         if is_tracing() or not torch.is_grad_enabled():
             return self.module(*inputs, **kwargs)
         self._renew_reducer()
         output = self._run_ddp_forward(*inputs, **kwargs)
-        self._driver.watch(output)
+        self._driver.watch(self, output)
         return output
 
     def _renew_reducer(self) -> None:

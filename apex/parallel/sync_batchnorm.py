@@ -9,7 +9,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from apex._torch_private import BatchNorm, own_children
+from apex._torch_private import BatchNorm
 from apex._tracing import is_tracing
 from apex.parallel._flat import require_process_group
 from apex.parallel._shared_statistics import Normalize, shared_statistics
@@ -42,14 +42,14 @@ class SyncBatchNorm(BatchNorm):
 
     def forward(self, input: Tensor, z: Optional[Tensor] = None) -> Tensor:  # noqa: UP045
         if self.channel_last:
-            input = input.movedim(-1, 1)
+            input = input.movedim(input.dim() - 1, 1)  # the TorchScript exporter mistranslates -1
         if self.training:
             output = self._train(input)
         else:
             mean, var = self.running_mean, self.running_var
             output = F.batch_norm(input, mean, var, self.weight, self.bias, mean is None, 0.0, self.eps)
         if self.channel_last:
-            output = output.movedim(1, -1)
+            output = output.movedim(1, output.dim() - 1)
         if z is not None:
             output = output + z
         return F.relu(output) if self.fuse_relu else output
@@ -96,10 +96,12 @@ class SyncBatchNorm(BatchNorm):
 
 
 def convert_syncbn_model(module: nn.Module, process_group: Any = None, channel_last: bool = False) -> Any:
-    """Put a SyncBatchNorm in the place of each batch norm, and return the root.
+    """Turn each batch norm inside `module` into a SyncBatchNorm, and return the root.
 
-    It takes over the old layer's tensors, hooks and mode, so an optimizer made earlier goes on working.
+    A layer keeps its tensors, hooks and mode, so an optimizer made earlier goes on working.
     """
+    if isinstance(module, BatchNorm):
+        module = copy.copy(module)
     norms = {name: layer for name, layer in module.named_modules() if isinstance(layer, BatchNorm)}
     for name, layer in norms.items():
         if any(map(nn.parameter.is_lazy, (*layer.parameters(), *layer.buffers()))):
@@ -111,24 +113,15 @@ def convert_syncbn_model(module: nn.Module, process_group: Any = None, channel_l
             f"{', '.join(sorted(custom))}. Use their library's converter, or derive them from SyncBatchNorm.",
             stacklevel=2,
         )
-    converted: dict[nn.Module, nn.Module] = {
-        layer: _synchronised(layer, process_group, channel_last)
-        for layer in norms.values()
-        if type(layer).forward in plain
-    }
-    for parent in list(module.modules()):
-        for name, child in list(own_children(parent).items()):
-            if child in converted:
-                setattr(parent, name, converted[child])
-    return converted.get(module, module)
-
-
-def _synchronised(layer: nn.Module, process_group: Any, channel_last: bool) -> SyncBatchNorm:
-    synced = object.__new__(SyncBatchNorm)
-    vars(synced).update({"fuse_relu": False, **vars(layer)})
-    synced.process_group = process_group
-    synced.channel_last = channel_last or getattr(layer, "channel_last", False)
-    return synced
+    for layer in norms.values():
+        if type(layer).forward in plain:
+            layer.__class__ = SyncBatchNorm
+            options = vars(layer)
+            options.setdefault("fuse_relu", False)
+            options.update(
+                process_group=process_group, channel_last=channel_last or options.get("channel_last", False)
+            )
+    return module
 
 
 def create_syncbn_process_group(group_size: int) -> Any:
