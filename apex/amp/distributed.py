@@ -50,7 +50,7 @@ def prepare_pass(stashes: Sequence[Stash]) -> list[DistributedDataParallel]:
     """Before a backward pass, whose wrappers it returns. The first pass makes the ranks start alike."""
     if not _ddps:
         return []
-    involved = {}
+    involved: dict[DistributedDataParallel, None] = {}
     for stash in stashes:
         params = _model_weights(stash)
         for ddp, followed in list(_ddps.items()):

@@ -45,7 +45,8 @@ class BackwardDriver:
     """With `delay`, the reducer hears of the gradients only when the pass is over."""
 
     def __init__(self, ddp: DistributedDataParallel, delay: bool) -> None:
-        self.ddp, self.delay = weakref.proxy(ddp), delay
+        self.ddp: Any = weakref.proxy(ddp)
+        self.delay = delay
         self.frozen = [param for param in ddp.module.parameters() if not param.requires_grad]
         # In the order of the reducer's indices.
         self.params = list(

@@ -81,7 +81,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         self.allreduce_buffers: list[Tensor] = []
         self._driver = BackwardDriver(self, self.delay_allreduce)
         amp_distributed.follow(self)
-        hooks, self._comm_hooks = self._comm_hooks, []  # type: ignore[has-type]
+        hooks, self._comm_hooks = self._comm_hooks, []
         if (
             self.retain_allreduce_buffers
             or self.allreduce_always_fp32

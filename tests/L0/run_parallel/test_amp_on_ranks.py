@@ -76,7 +76,8 @@ def test_a_compiled_model_is_followed_too(rank, wrapper, outermost):
 def test_fp16_optimizer_on_differently_seeded_ranks(rank, wrapper):
     model = fp16_utils.FP16Model(network(rank))
     optimizer = fp16_utils.FP16_Optimizer(torch.optim.SGD(model.parameters(), lr=0.1), static_loss_scale=8)
-    optimizer.backward(WRAPPERS[wrapper](model)(batch(0, rank)[0]).mean())
+    ddp = WRAPPERS[wrapper](model)
+    optimizer.backward(ddp(batch(0, rank)[0]).mean())
     optimizer.step()
     assert torch.equal(*from_each_rank(weights(optimizer)))
 
