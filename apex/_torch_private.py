@@ -249,15 +249,17 @@ def checkpoints_on_stack() -> tuple[list[Any], Any]:
 # TorchScript modules inside a traced model
 
 UNKNOWN_SCRIPT_MODULE = "not part of the active trace"
+_called_by_graphs: list[Any] = []  # a graph holds a bare pointer to each function that it calls
 
 
 def script_forward_as_function(module: Any) -> Callable[..., Any]:
-    """`module.forward` as a TorchScript function of its weights, which a tracer need not know the module for."""
+    """`module.forward` as a TorchScript function of its weights, for a tracer that lacks the module."""
     with jit_tracing_paused():
         frozen = _C._freeze_module(module._c, preserveParameters=True)
         method = frozen._get_method("forward")
         graph, weights = _C._jit_pass_lower_graph(method.graph, frozen)
         function = _C._create_function_from_graph("forward", graph)
+    _called_by_graphs.append(function)
     arguments = method.schema.arguments[1:]
 
     def call(*args: Any, **kwargs: Any) -> Any:

@@ -101,8 +101,8 @@ def _register(owner: Any, name: str, rule: casts.Rule) -> None:
             table.register(getattr(function, overload), rule)
     else:
         warn(
-            f"Registering {owner_name}.{name} has no effect: amp cannot intercept it, and replaces nothing in "
-            "torch. Register the ops that it calls, or call it from a function of yours that has the decorator."
+            f"Registering {owner_name}.{name} has no effect: amp cannot intercept it, and replaces nothing "
+            "in torch. Register the ops that it calls, or call it from a decorated function of your own."
         )
 
 

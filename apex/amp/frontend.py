@@ -18,7 +18,7 @@ from apex.amp.handle import AmpHandle, default_device_type, set_policy
 from apex.amp.levels import HALF_DTYPES, Properties
 from apex.amp.model import cast_model
 from apex.amp.scaler import LossScaler
-from apex.amp.state import Policy, maybe_print, process, warn
+from apex.amp.state import Policy, maybe_print, process
 
 _WEIGHTS_WORTH_COLLECTING = 1 << 18
 

@@ -53,10 +53,10 @@ def mark_in_step(masters: Sequence[Master]) -> None:
 
 
 @torch.no_grad()
-def take_model_edits(masters: Sequence[Master]) -> list[Master]:
-    """Carry edits of the model over to the masters, which keep their low bits elsewhere. Returns the edited."""
+def take_model_edits(masters: Sequence[Master]) -> None:
+    """Carry edits of the model over to the masters. The other elements keep their low bits."""
     if not masters:
-        return []
+        return
     current = _fingerprints(masters)
     recorded = torch.stack([master.fingerprint.to(current.device) for master in masters])  # type: ignore[union-attr]
     edited = [m for m, changed in zip(masters, (current != recorded).tolist(), strict=True) if changed]
@@ -67,7 +67,6 @@ def take_model_edits(masters: Sequence[Master]) -> list[Master]:
         else:
             weight.data = values.to(weight.dtype, copy=True)
     mark_in_step(edited)
-    return edited
 
 
 @torch.no_grad()

@@ -112,8 +112,8 @@ class LossScaler:
         elif not self._warned_at_floor:
             self._warned_at_floor = True
             warn(
-                f"The {'gradients are' if loss_is_finite else 'loss itself is'} inf or NaN with the loss scale "
-                f"at its floor of {self._loss_scale}, so loss scaling cannot help, and such steps are skipped. "
-                "Look for inf or NaN in the data and the forward pass, lower the learning rate, or train in "
-                "bfloat16 (O4 or O5)."
+                f"The {'gradients are' if loss_is_finite else 'loss itself is'} inf or NaN with the loss "
+                f"scale at its floor of {self._loss_scale}, so loss scaling cannot help, and such steps are "
+                "skipped. Look for inf or NaN in the data and the forward pass, lower the learning rate, or "
+                "train in bfloat16 (O4 or O5)."
             )

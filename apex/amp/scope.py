@@ -18,7 +18,7 @@ from apex.amp.state import Policy, process, thread
 
 @contextlib.contextmanager
 def disable_casts() -> Iterator[None]:
-    """Run a block of this thread without O1's casts. It nests, and works at any level or before `initialize`."""
+    """Run a block of this thread without O1's casts. It nests, at any level or before `initialize`."""
     thread.disabled += 1
     try:
         if torch.compiler.is_dynamo_compiling():

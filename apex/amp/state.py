@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import sys
 import threading
 import warnings
@@ -33,10 +32,10 @@ class Policy:
     allow_banned: bool = False
     verbose: bool = False
 
-    @functools.cached_property
+    @property
     def promoting_only(self) -> Policy:
         """For code that chose its own precision, but may be handed 16-bit tensors by ours."""
-        return dataclasses.replace(self, to_half=False, to_float=False)
+        return Policy(self.dtype, self.device_types, to_half=False, to_float=False, caching=self.caching)
 
 
 class ProcessState:

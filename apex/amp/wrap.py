@@ -102,9 +102,9 @@ def _normalization(frame: FrameType, func: Any, args: Args, kwargs: Kwargs) -> A
     call, operands = relay_from(frame), tensors_in((*args, *kwargs.values()))
     if (rule := table.by_function.get(func)) is not None and (policy := scope.policy_in_force()):
         return call(func, *rule(policy, args, kwargs))
-    if args and is_tracing() and operands and args[0] is operands[0] and args[0].dtype in HALF_DTYPES:
-        if any(operand.dtype is torch.float32 for operand in operands):
-            return call(func, (args[0].float(), *args[1:]), kwargs).to(args[0].dtype)
+    mixed = args and args[0].dtype in HALF_DTYPES and any(t.dtype is torch.float32 for t in operands)
+    if mixed and is_tracing():
+        return call(func, (args[0].float(), *args[1:]), kwargs).to(args[0].dtype)
     return call(func, args, kwargs)
 
 

@@ -29,7 +29,7 @@ _CAUSES = {
     ),
     "attribute": (
         "held by the module, but not registered with it",
-        "Assign it to the module itself as a submodule or an nn.Parameter, or detach it and use register_buffer",
+        "Assign it to the module as a submodule or an nn.Parameter, or detach it and use register_buffer",
     ),
     "global": (
         "read from a global variable, a closure or a parameter store",
@@ -48,7 +48,7 @@ _CAUSES = {
 
 @dataclasses.dataclass(frozen=True)
 class CapturedTensor:
-    """A tensor that requires grad, which the tracer could not see, and which the graph holds as a constant."""
+    """A tensor that requires grad and that the tracer could not see: the graph holds it as a constant."""
 
     path: str
     shape: tuple[int, ...]
@@ -64,7 +64,7 @@ class CapturedTensor:
 
 
 class Namer:
-    """Finds paths during one trace. The search starts from the traced code and goes inwards only if needed."""
+    """Finds paths during one trace. The search starts at the traced code, and goes inwards if need be."""
 
     def __init__(self) -> None:
         self._steps: dict[int, Step] = {}
@@ -136,8 +136,8 @@ def summary(captured: Sequence[CapturedTensor]) -> str:
         lines[_MOST_LINES:] = [f"  ... and {len(lines) - _MOST_LINES} more, listed in export.captured"]
     return "\n".join(
         [
-            f"The tracer cannot see {len(captured)} tensor(s) that require grad. A graph can hold them only as "
-            "constants, which do not follow training:",
+            f"The tracer cannot see {len(captured)} tensor(s) that require grad. A graph can hold them "
+            "only as constants, which do not follow training:",
             *lines,
         ]
     )

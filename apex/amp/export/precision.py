@@ -62,8 +62,8 @@ def parse_kept(keep_fp32: Any) -> Kept:
     for item in items:
         if not issubclass(item if isinstance(item, type) else type(item), nn.Module):
             raise TypeError(
-                f"keep_fp32 takes modules and module classes, such as (model.head, nn.LayerNorm), not {item!r}. "
-                "For a name, pass model.get_submodule(name)."
+                "keep_fp32 takes modules and module classes, such as (model.head, nn.LayerNorm), not "
+                f"{item!r}. For a name, pass model.get_submodule(name)."
             )
     modules = (part for item in items if isinstance(item, nn.Module) for part in item.modules())
     return Kept(frozenset(modules), tuple(item for item in items if isinstance(item, type)))
@@ -123,7 +123,7 @@ def _policy_for_cast_models() -> Policy:
 def refuse_kept_modules(tracer: str, way_out: str) -> None:
     if _scope.kept:
         raise NotImplementedError(
-            f"keep_fp32 does not work with {tracer}, which casts after it has dissolved the modules. {way_out}"
+            f"keep_fp32 does not work with {tracer}, which casts after dissolving the modules. {way_out}"
         )
 
 

@@ -132,7 +132,8 @@ class Trace:
     def _describe(self, tensor: Tensor) -> CapturedTensor:
         frames, frame = [], sys._getframe()
         while frame is not self.frame and frame.f_back is not None:
-            if not frame.f_code.co_filename.startswith((_TORCH, _APEX)) and not is_relay(frame):
+            generated = is_relay(frame) or "__name__" not in frame.f_globals
+            if not (generated or frame.f_code.co_filename.startswith((_TORCH, _APEX))):
                 frames.append(frame)
             frame = frame.f_back
         with unobserved():
@@ -142,9 +143,9 @@ class Trace:
 def _modules_given_to(tracer: FrameType) -> tuple[list[nn.Module], list[nn.Module]]:
     """The modules among a tracer's arguments, and those whose bound methods are."""
     code = tracer.f_code
-    arguments = [tracer.f_locals.get(name) for name in code.co_varnames[: code.co_argcount]]
+    arguments: list[Any] = [tracer.f_locals.get(name) for name in code.co_varnames[: code.co_argcount]]
     arguments += tracer.f_locals.get("args", ()) if not code.co_argcount else ()  # a decorator's
-    methods = [
+    methods: list[Any] = [
         value for value in arguments if type(value) is MethodType and isinstance(value.__self__, nn.Module)
     ]
     traced = [value for value in arguments if isinstance(value, nn.Module)]

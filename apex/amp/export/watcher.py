@@ -22,6 +22,7 @@ from apex.amp.export.trace import Trace, running_tracer, unobserved
 from apex.amp.state import thread
 
 _BACKWARD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+_VIEW_PROPERTIES = tuple(getattr(Tensor, name).__get__ for name in ("T", "mT", "H", "mH", "real", "imag"))
 
 
 class Listener:
@@ -56,7 +57,7 @@ class Watcher(TorchFunctionMode):
 
         name = casts.op_name(func)
         if torch.compiler.is_exporting():
-            if self._in_model and name != "__get__":
+            if self._calls and (name != "__get__" or func in _VIEW_PROPERTIES):
                 args, kwargs = casts.map_tensors(trace.for_export, args, kwargs)
         else:
             tensors = casts.tensors_in((*args, *kwargs.values()))
@@ -67,6 +68,8 @@ class Watcher(TorchFunctionMode):
             if torch.jit.is_tracing():
                 trace.make_constants(tensors)
                 trace.report_constants(tensors, only_if_used=name == "__get__")
+                if func is torch.vdot and not tensors[0].is_complex():
+                    func = torch.dot  # spectral_norm uses vdot, which the TorchScript exporter lacks
         # What autocast has cached is invisible to a tracer too.
         autocast_caches = torch.is_autocast_cache_enabled()
         torch.set_autocast_cache_enabled(False)
@@ -77,10 +80,6 @@ class Watcher(TorchFunctionMode):
             if name == "__get__" and torch.jit.is_tracing():
                 trace.report_constants(args, only_if_used=True)
             trace.note_random_state()
-
-    @property
-    def _in_model(self) -> bool:
-        return bool(self._calls)
 
     def _current_trace(self) -> Trace | None:
         frame = running_tracer()
@@ -139,7 +138,7 @@ def _held_by(module: nn.Module) -> list[Any]:
 _watching = threading.local()
 
 
-def _before_module(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+def _before_module(module: nn.Module, args: tuple[Any, ...]) -> Any:
     if not thread.exporting:
         return None
     if not torch.compiler.is_dynamo_compiling():

@@ -45,6 +45,9 @@ def before_call(module: nn.Module, args: tuple[Any, ...], undo: contextlib.ExitS
             set_for_now(module, "forward", module.module, undo)
         elif isinstance(module, torch.jit.ScriptModule):
             set_for_now(module, "forward", functools.partial(_call_scripted, module, module.forward), undo)
+    elif isinstance(module, torch.jit.ScriptModule) and hasattr(module.forward, "__wrapped__"):
+        # torch.export would call the Python source behind the method, with the wrong arguments.
+        undo.callback(setattr, module.forward, "__wrapped__", vars(module.forward).pop("__wrapped__"))
     return args
 
 

@@ -46,7 +46,7 @@ class Unregistered(nn.Linear):
         self.options = types.SimpleNamespace(gain=nn.Parameter(torch.randn(8)))
 
     def forward(self, x):
-        return torch.stack([super().forward(x)[0], self.options.gain.data, self.options.gain])
+        return torch.stack([super().forward(x)[0], self.options.gain])
 
 
 CASES = {

@@ -2,6 +2,7 @@
 
 import copy
 import random
+from functools import partial
 
 import numpy as np
 import pytest
@@ -186,7 +187,9 @@ def failing_trace(model, x):
 
 
 @pytest.mark.parametrize("precision", [None, "fp32"])
-@pytest.mark.parametrize("export", [torch.jit.trace, TRACERS["onnx torchscript"], failing_trace])
+@pytest.mark.parametrize(
+    "export", [partial(torch.jit.trace, check_trace=False), TRACERS["onnx torchscript"], failing_trace]
+)
 @pytest.mark.parametrize("level", ["O0", "O1", "O2", "O3"])
 def test_a_run_that_exports_midway_continues_bit_for_bit(level, export, precision):
     def run(exports):
@@ -196,7 +199,7 @@ def test_a_run_that_exports_midway_continues_bit_for_bit(level, export, precisio
         train(model, optimizer, range(2))
         optimizer.zero_grad()
         backward(loss_of(model, 2), optimizer)
-        loss = model.body(batch(3)).float().mean()
+        loss = loss_of(model, 3)
         if exports:
             try:
                 with amp.export_mode(precision):

@@ -131,7 +131,10 @@ def test_higher_order_and_functional_gradients():
     assert_identical(torch.func.vmap(model)(x[None])[0].shape, model(x).shape)
 
 
-@pytest.mark.parametrize("tracer", [torch.jit.trace, lambda model, x: make_fx(model)(x)])
+@pytest.mark.parametrize(
+    "tracer",
+    [lambda model, x: torch.jit.trace(model, x, check_trace=False), lambda model, x: make_fx(model)(x)],
+)
 def test_tracers_neither_read_nor_write_it(tracer):
     model, optimizer = set_up("O1", nn.Linear(8, 4))
     tracer(model, batch(0))

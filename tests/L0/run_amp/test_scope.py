@@ -69,10 +69,10 @@ class Rotary(nn.Module):
 @pytest.mark.parametrize("outer", [contextlib.nullcontext, lambda: torch.autocast("cpu", enabled=False)])
 def test_a_disabled_autocast_block_opts_out_only_inside_the_model(outer, device):
     model, _ = set_up("O1", Rotary(), device=device)
+    assert [t.dtype for t in Rotary.forward(model, batch(0, device))] == [f32, f16]
     with outer():
         assert [t.dtype for t in model(batch(0, device))] == [f32, f16]
         assert product_dtype(device) is f16
-    assert [t.dtype for t in Rotary.forward(model, batch(0, device))] == [f32, f16]
 
 
 def test_an_enabled_autocast_block_decides(device):

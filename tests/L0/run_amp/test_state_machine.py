@@ -29,6 +29,7 @@ class Training(RuleBasedStateMachine):
         self.level, self.model = level, network()
         self.weights = [param.detach().clone() for param in self.model.parameters()]
         self.grads = self.saved = None
+        self.edits = 0
         self.optimizer = torch.optim.SGD(self.model.parameters(), LR)
         amp.initialize(self.model, self.optimizer, opt_level=level, loss_scale=SCALE, verbosity=0)
 
@@ -60,12 +61,13 @@ class Training(RuleBasedStateMachine):
         self.grads = None
         assert_identical(list(self.model.state_dict().values()), self.weights)
 
-    @rule(index=st.integers(0, 3), value=st.integers(-8, 8), how=st.sampled_from(["detach", "data", "numpy"]))
-    def edit(self, index, value, how):
+    @rule(index=st.integers(0, 3), how=st.sampled_from(["detach", "data", "numpy"]))
+    def edit(self, index, how):
+        self.edits += 1  # always a new value: writing the same 16 bits again is no edit
         param = list(self.model.parameters())[index]
         alias = param.data if how == "data" else param.detach()
-        (alias.numpy() if how == "numpy" else alias)[1] = value / 8
-        self.weights[index][1] = value / 8
+        (alias.numpy() if how == "numpy" else alias)[1] = 1 + self.edits / 8
+        self.weights[index][1] = 1 + self.edits / 8
 
     @rule()
     def save(self):
