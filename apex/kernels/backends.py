@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from apex._tracing import is_tracing
+
 NATIVE_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 _TOOLS = {"cpu": "a C++ compiler", "cuda": "a C++ compiler and nvcc"}
@@ -63,7 +65,7 @@ def how_to_build(device_type: str) -> str:
 def native_ops(device: torch.device, tensors: Iterable[torch.Tensor]) -> Any:
     """The compiled ops that serve `device`, or None where the reference has to run."""
     device_type = device.type
-    if device_type not in _TOOLS or _thread.reference_only:
+    if is_tracing() or device_type not in _TOOLS or _thread.reference_only:
         return None
     # Subclasses such as DTensor and FakeTensor have no memory of their own to hand to a kernel.
     kinds: set[Any] = set(map(type, tensors))

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from apex._tracing import is_tracing
 from apex.kernels import norms
 from apex.normalization.standard import norm_in_dtype
 
@@ -44,7 +43,7 @@ class FusedNorm(torch.autograd.Function):
                 raise RuntimeError("A second derivative needs the norm's input: set memory_efficient=False.")
             return _differentiable_backward(dy, [saved, weight, bias], needed, settings)
         norm = norms.Norm(settings.shape, weight, bias, settings.centered)
-        ops = norms.kernel_for(norm, dy, saved) if not is_tracing() and _has_memory(dy) else None
+        ops = norms.kernel_for(norm, dy, saved) if _has_memory(dy) else None
         grads = norms.backward(
             ops,
             dy,

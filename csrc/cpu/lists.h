@@ -42,14 +42,20 @@ void for_each_chunk(const std::vector<Row>& rows, int64_t length, Run run, Colle
 template <class Op, class V, int N>
 APEX_INLINE void run_vectors(const Op& op, const Row& row, int64_t index, Tally<V> (&tallies)[N]) {
   V values[Op::kSlots][N] = {};
-  APEX_UNROLL for (int s = 0; s < Op::kReads; ++s) load(row.slots[s], index, values[s]);
-  APEX_UNROLL for (int n = 0; n < N; ++n) {
+  APEX_UNROLL
+  for (int s = 0; s < Op::kReads; ++s) load(row.slots[s], index, values[s]);
+  APEX_UNROLL
+  for (int n = 0; n < N; ++n) {
     V slot[Op::kSlots];
-    APEX_UNROLL for (int s = 0; s < Op::kSlots; ++s) slot[s] = values[s][n];
+    APEX_UNROLL
+    for (int s = 0; s < Op::kSlots; ++s) slot[s] = values[s][n];
     op(slot, tallies[n]);
-    APEX_UNROLL for (int s = 0; s < Op::kSlots; ++s) values[s][n] = slot[s];
+    APEX_UNROLL
+    for (int s = 0; s < Op::kSlots; ++s) values[s][n] = slot[s];
   }
-  APEX_UNROLL for (int s = 0; s < Op::kSlots; ++s) if (Op::kWrites >> s & 1) store(row.slots[s], index, values[s]);
+  APEX_UNROLL
+  for (int s = 0; s < Op::kSlots; ++s)
+    if (Op::kWrites >> s & 1) store(row.slots[s], index, values[s]);
 }
 
 template <class Op>
@@ -77,20 +83,21 @@ Dtype model_dtype(const Row& row) {
 template <class Op, Dtype kModel>
 int64_t run_body(const Op op, Row row, int64_t index, int64_t end, Tally<Vec> (&result)[kVectorsOf<Op>]) {
   constexpr int kStep = kVectorsOf<Op> * kLanes;
-  APEX_UNROLL for (int s = 0; s < Op::kSlots; ++s) {
+  APEX_UNROLL
+  for (int s = 0; s < Op::kSlots; ++s) {
     const bool absent = (Op::kOptional >> s & 1) && !row.slots[s].present();
     if (kModel != Dtype::kAbsent) row.slots[s].dtype = absent ? Dtype::kAbsent : usual_dtype<Op>(s, kModel);
   }
   Tally<Vec> tallies[kVectorsOf<Op>];
   if (Op::kSlots == 1) {
     const int64_t part = (end - index) / (kReadStreams * kStep) * kStep;
-    for (const int64_t stop = index + part; index < stop; index += kStep)
-      APEX_UNROLL for (int stream = 0; stream < kReadStreams; ++stream)
-          run_vectors(op, row, index + stream * part, tallies);
+    for (const int64_t stop = index + part; index < stop; index += kStep) APEX_UNROLL
+    for (int stream = 0; stream < kReadStreams; ++stream) run_vectors(op, row, index + stream * part, tallies);
     index += (kReadStreams - 1) * part;
   }
   for (; index + kStep <= end; index += kStep) run_vectors(op, row, index, tallies);
-  APEX_UNROLL for (int n = 0; n < kVectorsOf<Op>; ++n) result[n] = tallies[n];
+  APEX_UNROLL
+  for (int n = 0; n < kVectorsOf<Op>; ++n) result[n] = tallies[n];
   return index;
 }
 
@@ -148,7 +155,8 @@ uint64_t hash_chunk(const uint16_t* elements, int64_t index, int64_t end) {
     keys[stream] = (read<Words>(kLaneIndices) + static_cast<uint32_t>((index + stream * part) / 2)) * kPositionStep;
   Longs sums{};
   for (const int64_t stop = index + part; index < stop; index += kStep) {
-    APEX_UNROLL for (int stream = 0; stream < kReadStreams; ++stream) {
+    APEX_UNROLL
+    for (int stream = 0; stream < kReadStreams; ++stream) {
       const Longs mixed = Longs(mix_word(read<Words>(elements + index + stream * part), keys[stream]));
       sums += square_low_halves(mixed) + square_low_halves(mixed >> 32);
       keys[stream] += kLanes * kPositionStep;

@@ -23,8 +23,9 @@ APEX_INLINE std::pair<float, float> over_row(int64_t cols, Body body) {
     const auto across = [&](int k) APEX_INLINE_LAMBDA {
       const Vec total = (sums[0][k] + sums[1][k]) + (sums[2][k] + sums[3][k]);
       float lanes = 0;
-      APEX_UNROLL for (int lane = 0; lane < kLanes; lane += 4) lanes +=
-          (total[lane] + total[lane + 1]) + (total[lane + 2] + total[lane + 3]);
+      APEX_UNROLL
+      for (int lane = 0; lane < kLanes; lane += 4)
+        lanes += (total[lane] + total[lane + 1]) + (total[lane + 2] + total[lane + 3]);
       return lanes;
     };
     first += across(0);
@@ -33,7 +34,8 @@ APEX_INLINE std::pair<float, float> over_row(int64_t cols, Body body) {
   for (; index + kLanes <= cols; index += kLanes) {
     Vec sums[1][2] = {};
     body(index, sums);
-    APEX_UNROLL for (int lane = 0; lane < kLanes; ++lane) first += sums[0][0][lane], second += sums[0][1][lane];
+    APEX_UNROLL
+    for (int lane = 0; lane < kLanes; ++lane) first += sums[0][0][lane], second += sums[0][1][lane];
   }
   for (; index < cols; ++index) {
     float sums[1][2] = {};
@@ -50,13 +52,16 @@ struct Values {
 
   APEX_INLINE Values(Array array, int64_t index, const V (&)[N][2]) { load(array, index, at); }
   APEX_INLINE Values(const float* array, int64_t index, const V (&)[N][2]) {
-    APEX_UNROLL for (int n = 0; n < N; ++n) at[n] = read<V>(array + index + n * kWidth<V>);
+    APEX_UNROLL
+    for (int n = 0; n < N; ++n) at[n] = read<V>(array + index + n * kWidth<V>);
   }
   APEX_INLINE V& operator[](int n) { return at[n]; }
   APEX_INLINE void store_to(float* array, int64_t index) const { store({array, Dtype::kFloat}, index, at); }
 };
 
-#define APEX_EACH(n, sums) APEX_UNROLL for (size_t n = 0; n < sizeof(sums) / sizeof(sums[0]); ++n)
+#define APEX_EACH(n, sums) \
+  APEX_UNROLL              \
+  for (size_t n = 0; n < sizeof(sums) / sizeof(sums[0]); ++n)
 
 APEX_INLINE Array row_of(Array array, int64_t row, int64_t cols) { return {array.at(row * cols), array.dtype}; }
 

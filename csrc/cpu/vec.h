@@ -88,8 +88,9 @@ APEX_INLINE auto to_bfloat16(V x) {
 // Asks for `bytes` bytes, `distance` past an address. Unlike the processor's own prefetcher, this crosses pages.
 // The target may lie past the tensor's end, hence the integer arithmetic; a prefetch never faults.
 APEX_INLINE void prefetch(const void* address, int64_t distance, int bytes) {
-  APEX_UNROLL for (int offset = 0; offset < bytes; offset += 64)
-      __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(address) + distance + offset));
+  APEX_UNROLL
+  for (int offset = 0; offset < bytes; offset += 64)
+    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(address) + distance + offset));
 }
 
 // N vectors for each look at the dtype.
@@ -98,15 +99,19 @@ APEX_INLINE void load(Array array, int64_t index, V (&out)[N]) {
   using Narrow = typename Bits<V>::Narrow;
   if (array.dtype == Dtype::kFloat) {
     const float* from = static_cast<const float*>(array.data) + index;
-    APEX_UNROLL for (int n = 0; n < N; ++n) out[n] = read<V>(from + n * kWidth<V>);
+    APEX_UNROLL
+    for (int n = 0; n < N; ++n) out[n] = read<V>(from + n * kWidth<V>);
   } else if (array.dtype == Dtype::kHalf) {
     const uint16_t* from = static_cast<const uint16_t*>(array.data) + index;
-    APEX_UNROLL for (int n = 0; n < N; ++n) out[n] = from_half(read<Narrow>(from + n * kWidth<V>));
+    APEX_UNROLL
+    for (int n = 0; n < N; ++n) out[n] = from_half(read<Narrow>(from + n * kWidth<V>));
   } else if (array.dtype == Dtype::kBFloat16) {
     const uint16_t* from = static_cast<const uint16_t*>(array.data) + index;
-    APEX_UNROLL for (int n = 0; n < N; ++n) out[n] = from_bfloat16<V>(read<Narrow>(from + n * kWidth<V>));
+    APEX_UNROLL
+    for (int n = 0; n < N; ++n) out[n] = from_bfloat16<V>(read<Narrow>(from + n * kWidth<V>));
   } else {
-    APEX_UNROLL for (int n = 0; n < N; ++n) out[n] = V{};
+    APEX_UNROLL
+    for (int n = 0; n < N; ++n) out[n] = V{};
   }
 }
 
@@ -114,13 +119,16 @@ template <class V, int N>
 APEX_INLINE void store(Array array, int64_t index, const V (&values)[N]) {
   if (array.dtype == Dtype::kFloat) {
     float* to = static_cast<float*>(array.data) + index;
-    APEX_UNROLL for (int n = 0; n < N; ++n) write(to + n * kWidth<V>, values[n]);
+    APEX_UNROLL
+    for (int n = 0; n < N; ++n) write(to + n * kWidth<V>, values[n]);
   } else if (array.dtype == Dtype::kHalf) {
     uint16_t* to = static_cast<uint16_t*>(array.data) + index;
-    APEX_UNROLL for (int n = 0; n < N; ++n) write(to + n * kWidth<V>, to_half(values[n]));
+    APEX_UNROLL
+    for (int n = 0; n < N; ++n) write(to + n * kWidth<V>, to_half(values[n]));
   } else if (array.dtype == Dtype::kBFloat16) {
     uint16_t* to = static_cast<uint16_t*>(array.data) + index;
-    APEX_UNROLL for (int n = 0; n < N; ++n) write(to + n * kWidth<V>, to_bfloat16(values[n]));
+    APEX_UNROLL
+    for (int n = 0; n < N; ++n) write(to + n * kWidth<V>, to_bfloat16(values[n]));
   }
 }
 

@@ -41,7 +41,7 @@ def build(folder):
             "-fno-strict-aliasing",
             "-DTORCH_TARGET_VERSION=0x020a000000000000",
         ]
-        flags += ["-O1"] if source.parent == EMULATOR else SANITIZERS
+        flags += ["-O1", "-fcf-protection=none"] if source.parent == EMULATOR else SANITIZERS
         output = folder / f"{source.stem}.o"
         run("g++", *flags, f"-I{EMULATOR}", f"-I{TORCH}/include", "-x", "c++", "-c", source, "-o", output)
         return output

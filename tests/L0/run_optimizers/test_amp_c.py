@@ -188,3 +188,13 @@ def test_bad_lists_raise_before_any_write(device):
         with pytest.raises(RuntimeError, match=message):
             run(amp_C.multi_tensor_scale, flag, lists, 2.0)
     assert_same(p, before)
+
+
+def test_a_compiled_caller_gets_the_same_numbers(device):
+    def clip(tensors, flag):
+        norm, _ = run(amp_C.multi_tensor_l2norm, flag, [tensors], False)
+        run(amp_C.multi_tensor_scale, flag, [tensors, tensors], 1 / norm)
+
+    x = torch.full((4,), 3.0, device=device)
+    torch.compile(clip, backend="aot_eager")([x], new_flag(device))
+    assert_near([x], [[0.5] * 4])

@@ -26,7 +26,8 @@ constexpr int kWarp = 32, kMaxThreads = 1024, kStackBytes = 1 << 16;
 enum class State { kReady, kAtShuffle, kAtBarrier, kDone };
 
 struct Fiber {
-  ucontext_t context;
+  void* registers[5];
+  ucontext_t* start;  // until it first runs
   const void* stack;
   size_t stack_bytes;
   State state;
@@ -45,15 +46,17 @@ std::string removed_barrier;
   abort();
 }
 
-// Not swapcontext, which ASan intercepts in order to wipe its record of the stack.
-void switch_fiber(Fiber& from, Fiber& to) {
+[[noreturn]] __attribute__((noinline)) void jump_to(Fiber& fiber) {
+  if (fiber.start) setcontext(std::exchange(fiber.start, nullptr));
+  __builtin_longjmp(fiber.registers, 1);
+}
+
+// The builtins make no system call, unlike swapcontext, and ASan does not intercept them.
+__attribute__((noinline)) void switch_fiber(Fiber& from, Fiber& to) {
   void* fake_stack = nullptr;
-  volatile bool resumed = false;
-  getcontext(&from.context);
-  if (!resumed) {
-    resumed = true;
+  if (__builtin_setjmp(from.registers) == 0) {
     __sanitizer_start_switch_fiber(&fake_stack, to.stack, to.stack_bytes);
-    setcontext(&to.context);
+    jump_to(to);
   }
   __sanitizer_finish_switch_fiber(fake_stack, nullptr, nullptr);
 }
@@ -71,10 +74,11 @@ void fiber_main() {
 void resume(int thread) {
   Fiber& fiber = *(current = &fibers[thread]);
   if (!fiber.stack) {
-    getcontext(&fiber.context);
-    fiber.stack = fiber.context.uc_stack.ss_sp = malloc(kStackBytes);
-    fiber.stack_bytes = fiber.context.uc_stack.ss_size = kStackBytes;
-    makecontext(&fiber.context, fiber_main, 0);
+    static ucontext_t start;
+    getcontext(fiber.start = &start);
+    fiber.stack = start.uc_stack.ss_sp = malloc(kStackBytes);
+    fiber.stack_bytes = start.uc_stack.ss_size = kStackBytes;
+    makecontext(&start, fiber_main, 0);
   }
   threadIdx = dim3(thread % blockDim.x, thread / blockDim.x, 0);
   switch_fiber(scheduler, fiber);
