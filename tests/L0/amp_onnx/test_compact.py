@@ -85,6 +85,13 @@ def test_a_weight_that_does_not_fit_stays_fp32_and_is_not_cast_down(path, dynamo
     assert_matches(path, model, torch.randn(2, 3, 64))
 
 
+def test_a_bias_near_zero_leaves_its_layer_in_16_bits(path):
+    model = mlp()
+    nn.init.constant_(model[0].bias, 1e-9)
+    assert quick_export(model, torch.randn(2, 64), path).half_product_share == 1
+    assert_matches(path, model, torch.randn(2, 64))
+
+
 @pytest.mark.parametrize("external_data", [True, False])
 def test_external_data_is_the_callers_choice(path, dynamo, external_data):
     model = mlp()

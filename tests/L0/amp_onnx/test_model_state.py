@@ -86,6 +86,14 @@ def test_wrappers_are_unwrapped(path, process_group, dynamo, wrapper):
     assert_matches(path, model, torch.randn(2, 64))
 
 
+def test_compiled_children(path, dynamo):
+    model = nn.Sequential(torch.compile(mlp()), mlp())
+    model[1].compile()
+    export_onnx(model, torch.randn(2, 64), path, dynamo=dynamo)
+    with torch.compiler.set_stance("force_eager"):
+        assert_matches(path, model, torch.randn(2, 64))
+
+
 @pytest.mark.parametrize("tolerance", [2e-2, 1e-7])
 def test_flags_buffers_attributes_and_random_state_are_as_they_were(path, tolerance):
     def counting(m, x):

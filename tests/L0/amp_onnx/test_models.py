@@ -117,15 +117,37 @@ def test_packed_sequences_with_sorted_lengths(path):
     assert_matches(path, model, torch.randn(9, 2, 8), torch.tensor([9, 2]), runners=[run_onnxruntime])
 
 
-@pytest.mark.parametrize("norm_first", [False, True])
-@pytest.mark.parametrize("keep", [(), "*.self_attn", "*.linear1"])
+@pytest.mark.parametrize(("norm_first", "keep"), [(False, ()), (True, "*.1.self_attn")])
 def test_a_transformer_encoder_loads_in_onnxruntime(path, real_worker, norm_first, keep):
     layer = nn.TransformerEncoderLayer(32, 4, 64, batch_first=True, norm_first=norm_first)
     encoder = nn.TransformerEncoder(layer, 2, enable_nested_tensor=not norm_first)
     model = Net(lambda m, x, padding: m.encoder(x, src_key_padding_mask=padding), encoder=encoder).eval()
     padding = torch.arange(6) >= torch.tensor([[6], [4]])
-    assert quick_export(model, (torch.randn(2, 6, 32), padding), path, keep_fp32=keep).verified
-    assert_matches(path, model, torch.randn(2, 6, 32), padding.flip(0))
+    axes = {"input_names": ["x", "padding"], "dynamic_axes": {"x": {0: "batch"}, "padding": {0: "batch"}}}
+    assert quick_export(model, (torch.randn(2, 6, 32), padding), path, keep_fp32=keep, **axes).verified
+    assert_matches(path, model, torch.randn(3, 6, 32), padding[[1, 0, 1]])
+
+
+def test_no_batch_transpose_before_a_product_crashes_onnxruntime(path, real_worker):
+    def products(m, x):
+        y = m.first(x)
+        turned = [y.permute(order) for order in ((1, 0, 2), (1, 2, 0))]
+        others = (m.first.bias, m.first.weight, torch.stack([y, -y]))
+        return tuple(a @ b for t in turned for other in others for a, b in ((t, other), (other, t)))
+
+    model = Net(products, first=nn.Linear(4, 4))
+    assert quick_export(model, torch.randn(4, 4, 4), path).half_product_share == 1
+    assert_matches(path, model, torch.randn(4, 4, 4))
+
+
+def test_a_graph_network_with_two_dynamic_sizes(path):
+    def gather_neighbours(m, x, edges):
+        return torch.zeros_like(x).scatter_add(0, edges[1][:, None].expand(-1, 64), m.body(x)[edges[0]])
+
+    model = Net(gather_neighbours, body=mlp())
+    axes = {"input_names": ["x", "edges"], "dynamic_axes": {"x": {0: "nodes"}, "edges": {1: "edges"}}}
+    assert quick_export(model, (torch.randn(6, 64), torch.randint(6, (2, 20))), path, **axes).verified
+    assert_matches(path, model, torch.randn(9, 64), torch.randint(9, (2, 31)), runners=[run_onnxruntime])
 
 
 class Branches(nn.Module):

@@ -52,6 +52,21 @@ def test_samples_reveal_what_the_example_does_not(path):
     assert_matches(path, model, 1e3 * torch.randn(4, 64))
 
 
+def test_a_neuron_that_no_sample_fires_is_foreseen(path, dynamo):
+    def gated(m, x):
+        h = F.layer_norm(x, (256,))
+        return m.last(F.layer_norm(x + m.down(m.gate(h).relu() * m.up(h)), (256,)))
+
+    model = Net(gated, **{name: nn.Linear(256, 256) for name in ("gate", "up", "down", "last")})
+    direction = F.normalize(torch.randn(256), dim=0)
+    with torch.no_grad():
+        model.gate.weight[0] = model.up.weight[0] = 8 * direction
+        model.down.weight[0, 0] = 8
+    report = export_onnx(model, torch.randn(2, 256), path, dynamo=dynamo)
+    assert "rare inputs" in report.kept_fp32["down"] and report.half_products == 3
+    assert_matches(path, model, direction.repeat(2, 1) + 0.01 * torch.randn(2, 256))
+
+
 def decomposed_norm(m, x):
     x = m.first(x)
     x = x - x.mean(-1, keepdim=True)
@@ -156,7 +171,9 @@ def test_flan_t5_small(path, real_worker):
     model = transformers.T5EncoderModel.from_pretrained(name, attn_implementation="eager")
     example = tokenizer(["A short example.", "And a somewhat longer one."], padding=True, return_tensors="pt")
     unseen = tokenizer(
-        ["Translate to German: good morning", "No", "Why not?"], padding=True, return_tensors="pt"
+        ["Translate to German: the train leaves at nine, so do not be late.", "No", "Why not?"],
+        padding=True,
+        return_tensors="pt",
     )
     shapes = {key: {0: "batch", 1: "length"} for key in example}
     report = export_onnx(model, (), path, kwargs=example, dynamic_shapes=shapes)

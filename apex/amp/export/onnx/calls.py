@@ -63,6 +63,11 @@ def example_call(
             ) from None
     if reorder:
         kwargs = {p.name: kwargs[p.name] for p in parameters if p.name in kwargs} | kwargs
+    following = [parameter.name for parameter in parameters[len(args) : len(args) + len(kwargs)]]
+    if isinstance(model, torch.jit.ScriptModule) and list(kwargs) != following:
+        raise TypeError(
+            f"A TorchScript module is exported by position: give {following}, not {list(kwargs)}."
+        )
     call = Call.of(args, kwargs)
     for leaf in call.leaves:
         if isinstance(leaf, np.ndarray):
@@ -137,9 +142,21 @@ def _split(args: Any, kwargs: Mapping[str, Any] | None) -> tuple[tuple[Any, ...]
 
 
 def _parameters(model: torch.nn.Module) -> list[inspect.Parameter]:
+    if isinstance(model, torch.jit.ScriptModule):
+        kind, required = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.empty
+        forward: Any = model.forward
+        return [
+            inspect.Parameter(
+                argument.name,
+                kind,
+                default=argument.default_value if argument.has_default_value() else required,
+            )
+            for argument in forward.schema.arguments[1:]
+            if argument.name.isidentifier()
+        ]
     try:
         return list(inspect.signature(model.forward).parameters.values())
-    except (TypeError, ValueError):  # compiled TorchScript has no signature
+    except (TypeError, ValueError):  # a built-in has no signature
         return []
 
 

@@ -12,9 +12,13 @@ import onnx_ir as ir
 import torch
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 
+from apex import _torch_private
 from apex.amp.export.onnx.calls import Call, result_leaves
+from apex.amp.export.onnx.graph.values import give_own_node
+from apex.amp.export.wrappers import set_for_now
 
 ANY_SIZE = range(1, sys.maxsize)
+_COMPILED_CALL = "_compiled_call_impl"  # set by Module.compile()
 
 
 @dataclasses.dataclass
@@ -60,9 +64,7 @@ def _name_outputs(graph: ir.Graph, names: Sequence[str]) -> None:
         raise ValueError(f"output_names has {len(names)} names for {len(graph.outputs)} outputs.")
     for index, value in enumerate(graph.outputs):
         if value.producer() is None or value in graph.outputs[:index]:
-            copy = ir.Value(name=f"output_{index}", type=value.type, shape=value.shape)
-            graph.append(ir.node("Identity", [value], outputs=[copy]))
-            graph.outputs[index] = copy
+            give_own_node(graph, index, f"output_{index}")
     for value, name in zip(graph.outputs, names, strict=False):
         value.name = name
 
@@ -75,11 +77,12 @@ class _FlatCall(torch.nn.Module):
         self.model = model
         self.training = False
         self._call = call
+        self.outputs: list[int] = []  # known only under the tracer, which makes tensors of sizes
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         args, kwargs = self._call.replacing(dict(zip(self._call.tensors, tensors, strict=True))).arguments()
         leaves = list(result_leaves(self.model(*args, **kwargs)))
-        self.outputs = [index for index, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
+        self.outputs[:] = [index for index, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
         return tuple(leaves[index] for index in self.outputs)
 
     def train(self, mode: bool = True) -> "_FlatCall":
@@ -111,7 +114,7 @@ def capture_with_torchscript(
             outputs = [i for i, leaf in enumerate(results) if isinstance(leaf, torch.Tensor | int | float)]
         else:
             flat = _FlatCall(model, call)
-            with torch.compiler.set_stance("force_eager"):
+            with _uncompiled_children(model):
                 torch.onnx.export(flat, tuple(call.copy().tensors.values()), path, **options)
             outputs = flat.outputs
     traced = ir.load(path)
@@ -136,6 +139,18 @@ def _drop_wrapper_from_names(graph: ir.Graph) -> None:
     for node in graph.all_nodes():
         if node.name and node.name.startswith("/model/"):
             node.name = node.name.removeprefix("/model")
+
+
+@contextlib.contextmanager
+def _uncompiled_children(model: torch.nn.Module) -> Iterator[None]:
+    """The tracer refuses whatever torch.compile has wrapped."""
+    with contextlib.ExitStack() as undo:
+        for module in model.modules():
+            if (inner := _torch_private.uncompiled(module)) is not module:
+                set_for_now(module, "forward", inner, undo)
+            elif getattr(module, _COMPILED_CALL, None) is not None:
+                set_for_now(module, _COMPILED_CALL, None, undo)
+        yield
 
 
 @contextlib.contextmanager

@@ -92,6 +92,8 @@ def _export_fp32(request: Request, scratch: Path, file_name: str) -> tuple[Job, 
         requested={node for node, module in modules.items() if module in request.kept_modules},
         weights=weights,
     )
+    if request.kept_modules and not job.requested:
+        warnings.warn("export_onnx: no node of the graph comes from a module in keep_fp32.", stacklevel=4)
     return job, cases
 
 

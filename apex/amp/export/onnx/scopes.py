@@ -32,7 +32,7 @@ def modules_of_nodes(graph: ir.Graph, model: torch.nn.Module, weights: Collectio
         if owner is not None and op_of(node) in ops.MOVES and not op_of(node).startswith("Gather"):
             owners.update(dict.fromkeys(node.outputs, owner))
         # A parent may use a child's weights without calling it, as attention does with out_proj.
-        if owner in known and (module is None or _contains(module, owner)):
+        if owner is not None and owner in known and (module is None or _contains(module, owner)):
             module = owner
         if module is None:  # made by the optimiser
             producers = (value.producer() for value in inputs_of(node))

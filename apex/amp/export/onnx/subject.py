@@ -31,7 +31,7 @@ def select_modules(given: torch.nn.Module, keep_fp32: Iterable[Selector] | Selec
     is_one = isinstance(keep_fp32, torch.nn.Module | type | str) or not isinstance(keep_fp32, Iterable)
     named = [*model.named_modules(remove_duplicate=False), *given.named_modules(remove_duplicate=False)]
     chosen: set[torch.nn.Module] = set()
-    selectors: Any = [keep_fp32] if is_one else keep_fp32
+    selectors: Any = [] if keep_fp32 is None else [keep_fp32] if is_one else keep_fp32
     for selector in selectors:
         if isinstance(selector, str):
             found = [
@@ -107,6 +107,6 @@ def undoing_forward(model: torch.nn.Module) -> Iterator[None]:
 def run_eagerly(model: torch.nn.Module, call: Call) -> list[Any]:
     """The leaves of the model's result."""
     args, kwargs = call.copy().arguments()
-    with undoing_forward(model), torch.no_grad():
+    with undoing_forward(model), torch.no_grad(), torch.compiler.set_stance("force_eager"):
         leaves = result_leaves(model(*args, **kwargs))
         return [leaf.clone() if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]

@@ -16,7 +16,8 @@ import torch
 from onnx_ir.passes import common as passes
 from onnx_ir.tensor_adapters import TorchTensor
 
-from apex.amp.export.onnx.graph.values import is_float32, name_of, op_of
+from apex.amp.export.onnx.graph.transposes import separate_transposes_from_products
+from apex.amp.export.onnx.graph.values import give_own_node, inputs_of, is_float32, name_of, op_of
 
 
 def tidy(model: ir.Model, state: Mapping[str, torch.Tensor], *, dynamo: bool, optimize: bool) -> set[str]:
@@ -32,11 +33,12 @@ def tidy(model: ir.Model, state: Mapping[str, torch.Tensor], *, dynamo: bool, op
             onnxscript.optimizer.fold_constants(model)
         passes.RemoveUnusedNodesPass()(model)
         _lift_constants(model)
-        passes.DeduplicateInitializersPass()(model)
+        passes.DeduplicateHashedInitializersPass()(model)
         passes.OutputFixPass()(model)
         passes.NameFixPass()(model)
         _infer_types(model)
         _simplify_casts(model)
+    separate_transposes_from_products(model)
     passes.RemoveUnusedNodesPass()(model)
     taken: set[str] = set()
     for node in model.graph.all_nodes():
@@ -48,6 +50,11 @@ def tidy(model: ir.Model, state: Mapping[str, torch.Tensor], *, dynamo: bool, op
 
 def _lift_constants(model: ir.Model) -> None:
     passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+    for graph in model.graphs():
+        for index, value in enumerate(graph.outputs):
+            if value.is_initializer():
+                name, value.name = name_of(value), f"{value.name}_value"
+                give_own_node(graph, index, name)
     passes.LiftSubgraphInitializersToMainGraphPass()(model)
 
 
@@ -58,7 +65,6 @@ def _epsilons(graph: ir.Graph, weights: list[ir.Value]) -> list[ir.Value]:
         value
         for value in graph.initializers.values()
         if (tensor := value.const_value) is not None
-        and not value.is_graph_output()
         and value not in hidden
         and tensor.size == 1
         and tensor.dtype.is_floating_point()
@@ -102,9 +108,10 @@ def _as_inputs(graph: ir.Graph, weights: list[ir.Value]) -> Iterator[None]:
 
 
 def _infer_types(model: ir.Model) -> None:
-    if all(
-        value.type is not None for node in model.graph.all_nodes() for value in node.outputs if value.name
-    ):
+    nodes = list(model.graph.all_nodes())
+    operands = [value for node in nodes if op_of(node) == "MatMul" for value in inputs_of(node)]
+    is_typed = all(value.type is not None for node in nodes for value in node.outputs if value.name)
+    if is_typed and all(value.shape is not None for value in operands):
         return
     # Inference invents names for the dynamic axes that the caller has named.
     shapes = [(value, value.shape) for value in model.graph.outputs if value.shape is not None]

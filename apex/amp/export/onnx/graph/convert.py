@@ -54,7 +54,7 @@ class _Conversion:
             (node.graph, value): node for node in reversed(self._nodes) for value in reads_of(node)
         }
         self._floats = set(filter(is_float32, values))
-        self._names = {name_of(item) for item in (*values, *self._nodes)}
+        self._names = {*map(name_of, values), *map(name_of, self._nodes)}
 
     def apply(self) -> None:
         dtype = self._plan.dtype

@@ -4,6 +4,7 @@ Rules, from the most telling reason to the least:
 - the caller asked for the node's module;
 - it reads a constant that does not fit (a mask of finfo.min, an epsilon);
 - on the samples a value comes within HEADROOM of overflow, or is wholly subnormal;
+- its weights let a rare input overflow it (see spikes.py);
 - it is a norm whose squares overflow;
 - no sample reaches it, so nothing is known of its range;
 - it is a matrix product that the opset does not have in 16 bits;
@@ -33,14 +34,17 @@ from apex.amp.export.onnx.graph.values import (
 )
 
 HEADROOM = 8
+_SPIKE_HEADROOM = 4  # a spike is estimated for one neuron, and several may fire together
 # A constant this small that is no weight costs nothing to keep in the type of whichever node reads it.
 _LITERAL_SIZE = 256
 _FREQUENCY_TABLE_SIZE = 1024
+_HAVE_BIAS = ops.NORMS | {"BatchNormalization", "Conv", "ConvTranspose", "Gemm"}
 
 
 class Cause(enum.IntEnum):
     REQUESTED = enum.auto()
     RANGE = enum.auto()
+    SPIKE = enum.auto()
     ACCURACY = enum.auto()
     CONSTANT = enum.auto()
     UNREACHED = enum.auto()
@@ -70,7 +74,11 @@ def find_hazards(
         name, array = name_of(value), read(value.const_value)
         if name not in weights and array.size <= _LITERAL_SIZE:
             hazards.literals.add(name)
-        if why := misfit(array, dtype, each=name in hazards.literals):
+        # A bias that training has left near zero must not drag its whole layer to fp32.
+        is_bias = all(index >= 2 and op_of(node) in _HAVE_BIAS for node, index in value.uses())
+        if (why := misfit(array, dtype, each=name in hazards.literals)) and not (
+            is_bias and peak_of(array) < 1
+        ):
             hazards.constants[name] = why
     exact = _feeding_exact_inputs(model, ranges, hazards)
 
@@ -89,12 +97,17 @@ def find_hazards(
         if op in ops.MOVES:
             return
         yield from _out_of_range(node, dtype, peaks)
+        risk = ranges.spikes.risks.get(name_of(node), 0.0)
+        if risk * _SPIKE_HEADROOM > float(ml_dtypes.finfo(dtype.numpy()).max):
+            yield Reason(Cause.SPIKE, f"rare inputs may reach {risk:.3g}", risk)
         if name_of(node) not in ranges.reached and dtype == ir.DataType.FLOAT16:
             yield Reason(Cause.UNREACHED, "no sample reaches it")
         if op in ops.PRODUCTS and half_slots(node, model.opset_imports[""], dtype) is None:
             yield Reason(Cause.UNSUPPORTED, f"no 16-bit {op} in opset {model.opset_imports['']}")
         if op in ops.FRAGILE:
             yield Reason(Cause.FRAGILE, f"{op} {ops.FRAGILE[op]}")
+        if op.startswith("Scatter") and node.attributes.get_string("reduction", "none") != "none":
+            yield Reason(Cause.FRAGILE, f"{op} accumulates")
         if op == "Mul" and node.inputs[0] is node.inputs[1]:
             yield Reason(Cause.FRAGILE, "a square magnifies its input")
         if node in exact:

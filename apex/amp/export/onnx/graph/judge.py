@@ -16,6 +16,7 @@ from apex.amp.export.onnx.graph.runner import Observer, run_graph
 from apex.amp.export.onnx.graph.values import inputs_of, name_of, op_of, upstream
 
 _SKETCH_SIZE = 4096
+_FP32_ADVICE = "Even the fp32 graph differs this much: raise `tolerance`."
 _TRACING_ADVICE = (
     "Precision is not the cause: the fp32 graph does the same. Tracing has probably fixed a size, a branch "
     "or a Python number at its value for the example; torch's TracerWarnings point at such lines. "
@@ -57,12 +58,9 @@ class Judge:
         index = self.outputs.index(output)
         message = self._excess(output, errors[output], case)
         if (shape := getattr(actual[index], "shape", None)) != case.expected[index].shape:
-            message = (
-                f"On {case.label}, output {output!r} has shape {shape}, not {case.expected[index].shape}."
-            )
-        advice = (
-            _TRACING_ADVICE if errors[output] > 1e-4 else "Even fp32 differs this much: raise `tolerance`."
-        )
+            wanted = case.expected[index].shape
+            message = f"On {case.label}, output {output!r} has shape {shape}, not {wanted}."
+        advice = _TRACING_ADVICE if errors[output] > 1e-4 else _FP32_ADVICE
         raise self._failure(message, self._fp32.graph.outputs[index].producer(), advice, output)
 
     def blame_rounding(self, model: ir.Model, case: Case, errors: dict[str, float]) -> VerificationError:
@@ -80,7 +78,7 @@ class Judge:
             and error_of(rounded[name], sketch) > self._job.tolerance
         )
         advice = (
-            f"Keeping more arithmetic in fp32 does not help enough while the weights are {self._job.precision}. "
+            f"Keeping more arithmetic in fp32 does not help enough with {self._job.precision} weights. "
             'Raise `tolerance`, or pass precision="fp32".'
         )
         node = next(strays, value.producer())

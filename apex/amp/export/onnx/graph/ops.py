@@ -27,6 +27,11 @@ NORMS = frozenset(
 # The size of their result does not follow the size of their input.
 BOUNDED = NORMS | {"BatchNormalization", "Cos", "Erf", "HardSigmoid", "Sigmoid", "Sin", "Softmax", "Tanh"}
 
+# A large input comes out about as large.
+RECTIFIERS = frozenset(
+    {"Elu", "Gelu", "HardSwish", "LeakyRelu", "Mish", "PRelu", "Relu", "Selu", "Softplus", "Swish"}
+)
+
 # Calibration gives these no headroom worth the name, or they act on coordinates.
 FRAGILE = {
     **dict.fromkeys(("Cosh", "Exp", "Pow", "Reciprocal", "Sinh", "Tan"), "magnifies its input"),

@@ -54,7 +54,10 @@ def make_plan(model: ir.Model, dtype: ir.DataType, hazards: Hazards) -> Plan:
             half[name_of(node)] = slots
             result = _Kind.HALF
         else:
-            result = _fp32_result(node, taken, free)
+            overflows = reason is not None and reason.cause in (Cause.RANGE, Cause.SPIKE)
+            result = (
+                _Kind.WILD if overflows and op_of(node) in ops.PRODUCTS else _fp32_result(node, taken, free)
+            )
             if slots and slots.outputs and moves_freely and _Kind.EXACT not in taken:
                 undecided.append((node, slots))
         kinds.update(dict.fromkeys(node.outputs, result))

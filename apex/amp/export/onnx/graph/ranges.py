@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
+from apex.amp.export.onnx.graph.spikes import Spikes
 from apex.amp.export.onnx.graph.values import inputs_of, name_of, op_of, peak_of
 
 # What starting a node costs, in elements.
@@ -21,10 +22,12 @@ class Ranges:
     peaks: dict[str, float] = field(default_factory=dict)
     reached: set[str] = field(default_factory=set)
     outer_products: set[str] = field(default_factory=set)
+    spikes: Spikes = field(default_factory=Spikes)
     elements_read: int = 0
 
     def __call__(self, node: ir.Node, inputs: Sequence[Any], results: Sequence[Any]) -> None:
         self.reached.add(name_of(node))
+        self.spikes(node, inputs, results)
         arrays = [array for array in inputs if array is not None]
         self.elements_read += sum(getattr(array, "size", 0) for array in arrays) + _NODE_COST
         fed = [pair for pair in zip(inputs_of(node), arrays, strict=False) if pair[0].is_graph_input()]

@@ -1,4 +1,4 @@
-"""Small questions about nodes and values that several passes ask."""
+"""What several passes need to know of nodes and values, or do to them."""
 
 from collections.abc import Callable, Iterable, Iterator
 
@@ -48,6 +48,14 @@ def initializers_of(model: ir.Model) -> list[ir.Value]:
 
 def products_of(model: ir.Model) -> list[ir.Node]:
     return [node for node in model.graph.all_nodes() if op_of(node) in ops.PRODUCTS]
+
+
+def give_own_node(graph: ir.Graph, index: int, name: str) -> None:
+    """Make an output a value of its own, where it was an input, a constant or another output."""
+    value = graph.outputs[index]
+    copy = ir.Value(name=name, type=value.type, shape=value.shape)
+    graph.append(ir.node("Identity", [value], outputs=[copy]))
+    graph.outputs[index] = copy
 
 
 def upstream(values: Iterable[ir.Value], *, through: Callable[[ir.Node], bool]) -> set[ir.Node]:
