@@ -207,8 +207,30 @@ def mark_step_called(optimizer: torch.optim.Optimizer) -> None:
 
 SCHEDULER_MARK = "_wrapped_by_lr_sched"
 
+# Driving DDP's reducer
+
+
+def run_ddp_forward(ddp: DistributedDataParallel, args: Any, kwargs: Any) -> Any:
+    """The wrapped module's forward, without DDP's work before and after it."""
+    return ddp._run_ddp_forward(*args, **kwargs)
+
+
+def start_reducer(ddp: Any) -> None:
+    ddp.reducer._rebuild_buckets()  # once, into the order in which the gradients arrive
+    ddp.reducer.prepare_for_backward([])
+
+
+def mark_gradient_ready(ddp: Any, index: int) -> None:
+    ddp.reducer._autograd_hook(index)
+
+
+COMM_HOOKS = "_comm_hooks"
+
 # Autograd and checkpoints
 
+after_backward: Callable[[Callable[[], None]], None] = (
+    torch.autograd.Variable._execution_engine.queue_callback
+)
 backward_pass_id: Callable[[], int] = _C._current_graph_task_id  # -1 outside backward
 running_autograd_node = _C._current_autograd_node
 _CHECKPOINT_FILE = torch.utils.checkpoint.CheckpointFunction.forward.__code__.co_filename

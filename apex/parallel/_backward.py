@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,10 +18,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 from apex import _torch_private
 from apex.amp.containers import map_nested
-
-
-def _after_backward(callback: Callable[[], None]) -> None:
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def _call_if_alive(method: weakref.WeakMethod[Any], *args: Any) -> None:
@@ -98,7 +93,7 @@ class BackwardDriver:
     def on_start(self) -> None:
         if self.arrived is None and self.ddp.require_backward_grad_sync:
             self.arrived = set()
-            _after_backward(self._on_end)
+            _torch_private.after_backward(self._on_end)
 
     def _on_gradient(self, index: int, _: Any) -> None:
         self.on_start()
@@ -108,9 +103,8 @@ class BackwardDriver:
             self.arrived.add(index)
 
     def _start_reducer(self) -> None:
-        self.ddp.reducer._rebuild_buckets()  # once, into the order in which the gradients arrive
         self.ddp.allreduce_buffers = []
-        self.ddp.reducer.prepare_for_backward([])
+        _torch_private.start_reducer(self.ddp)
 
     def _on_end(self) -> None:
         arrived, self.arrived = self.arrived, None
@@ -121,8 +115,9 @@ class BackwardDriver:
         without_grad = [index for index, param in enumerate(self.params) if param.grad is None]
         for index in reversed(range(len(self.params))):
             if self.delay or index not in arrived:
-                self.ddp.reducer._autograd_hook(index)
-        _after_backward(functools.partial(self._clear_unused, without_grad))  # behind the reducer's own
+                _torch_private.mark_gradient_ready(self.ddp, index)
+        # This runs behind the reducer's own callback.
+        _torch_private.after_backward(functools.partial(self._clear_unused, without_grad))
 
     def _clear_unused(self, without_grad: list[int]) -> None:
         """The reducer gives zeros to a weight that no rank used, and an optimizer would then decay it."""

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from apex import _torch_private
 from apex._tracing import is_tracing
 from apex.amp import distributed as amp_distributed
 from apex.parallel._backward import BackwardDriver
@@ -81,7 +82,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         self.allreduce_buffers: list[Tensor] = []
         self._driver = BackwardDriver(self, self.delay_allreduce)
         amp_distributed.follow(self)
-        hooks, self._comm_hooks = self._comm_hooks, []
+        hooks, vars(self)[_torch_private.COMM_HOOKS] = vars(self)[_torch_private.COMM_HOOKS], []
         if (
             self.retain_allreduce_buffers
             or self.allreduce_always_fp32
@@ -95,7 +96,9 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
         del state["_driver"], state["allreduce_buffers"]
-        state["_comm_hooks"] = [entry for entry in self._comm_hooks if entry[0] is not _reduce_bucket]
+        state[_torch_private.COMM_HOOKS] = [
+            entry for entry in state[_torch_private.COMM_HOOKS] if entry[0] is not _reduce_bucket
+        ]
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -121,13 +124,13 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting():
             torch.compiler.disable(self._renew_reducer)()
-            output = self._run_ddp_forward(*inputs, **kwargs)
+            output = _torch_private.run_ddp_forward(self, inputs, kwargs)
             torch.compiler.disable(self._driver.watch)(self, output)
             return output
         if is_tracing() or not torch.is_grad_enabled():
             return self.module(*inputs, **kwargs)
         self._renew_reducer()
-        output = self._run_ddp_forward(*inputs, **kwargs)
+        output = _torch_private.run_ddp_forward(self, inputs, kwargs)
         self._driver.watch(self, output)
         return output
 

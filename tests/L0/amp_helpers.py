@@ -73,6 +73,8 @@ class OpLog(TorchDispatchMode):
         self.ops = []
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func is torch.ops.aten._local_scalar_dense.default and isinstance(args[0], int):
+            return args[0]  # a mode is handed TorchScript's wrapped numbers bare
         tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
         self.ops.append((func.overloadpacket.__name__, [(t.dtype, tuple(t.shape)) for t in tensors]))
         return func(*args, **(kwargs or {}))

@@ -98,7 +98,7 @@ def test_data_parallel_runs_its_module_alone(tracer):
     model, _ = set_up("O1", nn.Linear(8, 4))
     parallel = over_two_devices(model).eval()
     with amp.export_mode(strict=True):
-        result = tracer(parallel, batch(0))
+        result = tracer(nn.Sequential(parallel).eval(), batch(0))
     assert parallel.device_ids == [0, 1]
     assert_matches(result(batch(1)), model(batch(1)), torch.float16)
 
@@ -158,7 +158,8 @@ def test_a_pyro_parameter_that_was_not_declared(pyro):
 
     with amp.export_mode():
         traced = torch.jit.trace(Scaled().eval(), torch.ones(2))
-    constants = [node.output().toIValue() for node in traced.inlined_graph.findAllNodes("prim::Constant")]
+    graph = traced.inlined_graph
+    constants = [node.output().toIValue() for node in graph.findAllNodes("prim::Constant")]
     assert [constant.requires_grad for constant in constants] == [False]
     file = io.BytesIO()
     torch.jit.save(torch.jit.freeze(traced), file)

@@ -1,0 +1,45 @@
+PYTHON ?= python3
+VENV := .venv
+CPU_VENV := .venv-cpu
+BUILD_INPUTS := pyproject.toml setup.py build_toolchain.py $(shell find csrc -type f)
+# One thread for each of pytest's workers, and bytecode for the many processes that the tests start.
+PYTEST_ENV := env -u PYTHONDONTWRITEBYTECODE OMP_NUM_THREADS=1
+PYTEST_FLAGS ?= -q -n auto --maxprocesses 4 --dist loadfile
+
+.PHONY: demo test lint test-cpu-torch
+
+demo: $(VENV)/demo.stamp
+	$(VENV)/bin/python examples/digits.py
+
+test: $(VENV)/test.stamp
+	$(PYTEST_ENV) $(VENV)/bin/pytest $(PYTEST_FLAGS) tests/L0
+
+lint: $(VENV)/test.stamp
+	$(VENV)/bin/ruff check
+	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/mypy
+
+# The wheel that was built against the newest torch, on an older one and beside transformers 4.
+test-cpu-torch: $(CPU_VENV)/test.stamp
+	$(PYTEST_ENV) $(CPU_VENV)/bin/pytest $(PYTEST_FLAGS) -m "not torchvision" tests/clients \
+		tests/L0/amp_export tests/L0/run_kernels tests/L0/run_optimizers tests/L0/run_fused_layer_norm \
+		tests/L0/run_package/test_torch_private.py
+
+$(VENV)/torch.stamp:
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install --no-compile --upgrade pip setuptools wheel
+	$(VENV)/bin/pip install --no-compile ninja numpy "torch>=2.10"
+	touch $@
+
+$(VENV)/demo.stamp $(VENV)/test.stamp: $(VENV)/%.stamp: $(VENV)/torch.stamp $(BUILD_INPUTS)
+	PATH="$(CURDIR)/$(VENV)/bin:$$PATH" $(VENV)/bin/pip install --no-compile --no-build-isolation -e ".[$*]"
+	touch $@
+
+$(CPU_VENV)/test.stamp: $(VENV)/test.stamp tests/clients/requirements.txt $(shell find apex -name '*.py')
+	rm -rf dist
+	PATH="$(CURDIR)/$(VENV)/bin:$$PATH" $(VENV)/bin/pip wheel --no-build-isolation --no-deps -w dist .
+	$(PYTHON) -m venv $(CPU_VENV)
+	$(CPU_VENV)/bin/pip install --no-compile torch==2.13.0 -r tests/clients/requirements.txt \
+		"$$(echo dist/*.whl)[demo]" hypothesis pytest pytest-xdist pyro-ppl
+	$(CPU_VENV)/bin/pip install --no-deps --force-reinstall dist/*.whl
+	touch $@
