@@ -155,6 +155,11 @@ def version(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
+def has_tensor_hook(tensor: torch.Tensor, kind: type) -> bool:
+    hooks = tensor._backward_hooks
+    return hooks is not None and kind in map(type, hooks.values())
+
+
 def is_view(tensor: torch.Tensor) -> bool:
     return tensor._is_view()
 

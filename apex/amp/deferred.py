@@ -9,7 +9,6 @@ from __future__ import annotations
 from typing import Any
 
 from torch import Tensor
-from torch.utils.hooks import RemovableHandle
 
 from apex import _torch_private
 from apex.amp.casts import tensors_in
@@ -17,49 +16,53 @@ from apex.amp.masters import Master
 from apex.optimizers.master_parameter import MasterParameter, ScaledGrad
 
 
-class _Materialise:
-    __torch_unserializable__ = True  # a pickle of the model drops this hook without a warning
+class _BeforeAccumulation:
+    """A hook on the model's weight: autograd adds to the gradient from C++, unseen by `_WatchedGrad`."""
+
+    __torch_unserializable__ = True  # a pickle of the model drops it without a warning
 
     def __init__(self, weight: MasterParameter) -> None:
         self.weight = weight
 
-    def __call__(self, *_: Any) -> None:
-        self.weight.grad  # noqa: B018
+    def __call__(self, _: Tensor) -> None:
+        if self.weight.scaled_grad is not None:
+            self.weight.grad  # noqa: B018
 
 
 class _WatchedGrad(Tensor):
-    materialise: _Materialise
+    weight: MasterParameter | None = None
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         for tensor in tensors_in((*args, *kwargs.values())):
-            if isinstance(tensor, cls) and hasattr(tensor, "materialise"):
-                tensor.materialise()
+            if isinstance(tensor, cls) and tensor.weight is not None:
+                tensor.weight.grad  # noqa: B018
         with _torch_private.without_subclass_overrides():
             return func(*args, **kwargs)
 
 
 class DeferredGrads:
     def __init__(self) -> None:
-        self._open: list[tuple[Master, Tensor, Tensor, RemovableHandle]] = []
+        self._open: list[tuple[Tensor, Tensor, _WatchedGrad]] = []
 
     def defer(self, master: Master, grad: Tensor, inv_scale: float) -> None:
-        weight = master.weight
+        param, weight = master.param, master.weight
         assert isinstance(weight, MasterParameter)
         weight.scaled_grad = ScaledGrad(grad, inv_scale)
-        watched = grad.as_subclass(_WatchedGrad)
-        watched.materialise = _Materialise(weight)
-        master.param.grad = watched
-        # Autograd adds to the gradient from C++, unseen by the subclass.
-        hook = master.param.register_hook(watched.materialise)
-        self._open.append((master, grad, watched, hook))
+        watched = param.grad = grad.as_subclass(_WatchedGrad)
+        watched.weight = weight
+        if not _torch_private.has_tensor_hook(param, _BeforeAccumulation):
+            param.register_hook(_BeforeAccumulation(weight))
+        self._open.append((param, grad, watched))
 
     def close(self, keep: bool) -> None:
         """Give the model its plain gradients back. `keep` makes the masters' gradients first."""
-        for master, grad, watched, hook in self._open:
-            hook.remove()
-            master.weight.grad = master.weight.grad if keep else None
-            if master.param.grad is watched:
-                master.param.grad = grad
+        for param, grad, watched in self._open:
+            assert watched.weight is not None
+            if keep:
+                watched.weight.grad  # noqa: B018
+            watched.weight.scaled_grad = None
+            if param.grad is watched:
+                param.grad = grad
         self._open.clear()

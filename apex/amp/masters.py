@@ -18,7 +18,8 @@ class Master:
     def __init__(self, param: Tensor, weight: Tensor) -> None:
         self.param = param
         self.weight = weight
-        self.fingerprint: Tensor | None = None  # of `param`; edits through `.data` show nowhere else
+        # A hash of `param`, as a vector and an index: edits through `.data` show nowhere else.
+        self.fingerprint = torch.empty(0), 0
         self.seen_grad: tuple[weakref.ref[Tensor], int] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -48,18 +49,22 @@ def _is_zero(grad: Tensor) -> bool:
 
 
 def mark_in_step(masters: Sequence[Master]) -> None:
-    for master, fingerprint in zip(masters, _fingerprints(masters).unbind(), strict=True):
-        master.fingerprint = fingerprint
+    hashes = _fingerprints(masters)  # left on their device, so that nothing waits for the step
+    for index, master in enumerate(masters):
+        master.fingerprint = hashes, index
+
+
+def recorded_fingerprints(masters: Sequence[Master]) -> list[int]:
+    vectors = {id(master.fingerprint[0]): master.fingerprint[0] for master in masters}
+    values = {key: vector.tolist() for key, vector in vectors.items()}
+    return [values[id(master.fingerprint[0])][master.fingerprint[1]] for master in masters]
 
 
 @torch.no_grad()
 def take_model_edits(masters: Sequence[Master]) -> None:
     """Carry edits of the model over to the masters. The other elements keep their low bits."""
-    if not masters:
-        return
-    current = _fingerprints(masters)
-    recorded = torch.stack([master.fingerprint.to(current.device) for master in masters])  # type: ignore[union-attr]
-    edited = [m for m, changed in zip(masters, (current != recorded).tolist(), strict=True) if changed]
+    hashes = zip(masters, _fingerprints(masters).tolist(), recorded_fingerprints(masters), strict=True)
+    edited = [master for master, current, recorded in hashes if current != recorded]
     for master in edited:
         weight, values = master.weight, master.param.to(master.weight.device)
         if weight.shape == values.shape:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from apex import _torch_private
 from apex.amp.levels import HALF_DTYPES
-from apex.amp.masters import Master, mark_in_step, take_model_edits, write_to_model
+from apex.amp.masters import Master, mark_in_step, recorded_fingerprints, take_model_edits, write_to_model
 from apex.amp.model import masters_in, own_tensors
 from apex.amp.stash import temporary_masters
 
@@ -108,13 +108,13 @@ def _standing_in(tensor: Tensor, master: Master | None) -> Iterator[Tensor]:
     master.param = nn.Parameter(values, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else values
     master.seen_grad = None
     mark_in_step([master])
-    at_entry = master.fingerprint
+    at_entry = recorded_fingerprints([master])
     try:
         yield master.param
     finally:
         with _torch_private.without_function_modes():
             take_model_edits([master])
-            changed = bool(master.fingerprint != at_entry)
+            changed = recorded_fingerprints([master]) != at_entry
             if master.param.requires_grad != tensor.requires_grad and tensor.is_leaf:
                 tensor.requires_grad_(master.param.requires_grad)
             master.param, (master.fingerprint, master.seen_grad) = tensor, earlier
