@@ -208,6 +208,13 @@ def test_traced_and_frozen_modules(path, freeze):
     assert_matches(path, model, torch.randn(2, 64))
 
 
+def test_a_scripted_child(path):
+    model = Net(lambda m, x: m.child(x) + 1, child=torch.jit.script(mlp()))
+    report = quick_export(model, torch.randn(2, 64), path, keep_fp32="child.0")
+    assert report.kept_fp32 == {"child.0": "keep_fp32"} and model.state_dict().keys() <= stored(path).keys()
+    assert_matches(path, model, torch.randn(2, 64))
+
+
 def test_assorted_layers(path, dynamo):
     def forward(m, x):
         y = m.up(m.act(m.instance(m.group(m.conv(F.pad(x, (1, 1, 1, 1), value=0.5))))))

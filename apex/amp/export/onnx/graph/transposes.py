@@ -47,7 +47,7 @@ def _equalise_ranks(model: ir.Model, node: ir.Node, ranks: list[int]) -> None:
         if model.opset_imports[""] < 13:
             return _beside(node, op, value, axes=axes)
         tensor = ir.tensor(np.array(axes, np.int64), name=f"{node.outputs[0].name}_{op}_axes")
-        constant = ir.val(tensor.name, tensor.dtype, tensor.shape, const_value=tensor)
+        constant = ir.val(tensor.name, tensor.dtype, [len(axes)], const_value=tensor)
         model.graph.register_initializer(constant)
         return _beside(node, op, value, constant)
 
