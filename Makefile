@@ -12,6 +12,7 @@ demo: $(VENV)/demo.stamp
 	$(VENV)/bin/python examples/digits.py
 
 test: $(VENV)/test.stamp
+	$(VENV)/bin/python -m apex
 	$(PYTEST_ENV) $(VENV)/bin/pytest $(PYTEST_FLAGS) tests/L0
 
 lint: $(VENV)/test.stamp
@@ -21,9 +22,9 @@ lint: $(VENV)/test.stamp
 
 # The wheel that was built against the newest torch, on an older one and beside transformers 4.
 test-cpu-torch: $(CPU_VENV)/test.stamp
-	$(PYTEST_ENV) $(CPU_VENV)/bin/pytest $(PYTEST_FLAGS) -m "not torchvision" tests/clients \
+	$(PYTEST_ENV) APEX_CUDA_EXT= $(CPU_VENV)/bin/pytest $(PYTEST_FLAGS) -m "not torchvision" tests/clients \
 		tests/L0/amp_export tests/L0/run_kernels tests/L0/run_optimizers tests/L0/run_fused_layer_norm \
-		tests/L0/run_package/test_torch_private.py
+		tests/L0/run_package/test_torch_private.py --ignore tests/L0/run_kernels/test_cuda_on_host.py
 
 $(VENV)/torch.stamp:
 	$(PYTHON) -m venv $(VENV)

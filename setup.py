@@ -99,6 +99,7 @@ def build_options(modules: list[str]) -> dict[str, Any]:
 
 
 setup(
+    license="BSD-3-Clause",
     packages=find_packages(include=["apex", "apex.*"]),
     py_modules=TOP_LEVEL_MODULES,
     package_data={"apex": ["py.typed"]},
