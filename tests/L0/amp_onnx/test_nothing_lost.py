@@ -74,7 +74,9 @@ def test_a_full_disk_leaves_the_earlier_files(path, earlier):
 
 
 def test_ctrl_c_during_verification_leaves_the_earlier_files(path, earlier, monkeypatch):
-    monkeypatch.setattr(files, "check_with_onnx", lambda path: signal.raise_signal(signal.SIGINT))
+    monkeypatch.setattr(
+        files, "check_with_onnx", lambda path: signal.default_int_handler(signal.SIGINT, None)
+    )
     with pytest.raises(KeyboardInterrupt):
         export_with_data(path)
     assert contents(path.parent) == earlier
