@@ -115,11 +115,15 @@ class FusedOptimizer(torch.optim.Optimizer):
             if batch.is_new:
                 for owner, state in zip(batch.owners, batch.states, strict=True):
                     self.state[owner].update(state)
-            if batch.copies:
+            if batch.copies and self._has_last_word():
                 for owner in batch.owners:
                     if type(owner) is MasterParameter:
                         owner.model_is_current = True
         return loss
+
+    def _has_last_word(self) -> bool:
+        """False if a subclass's `step` or a post-hook runs after the kernel, and may edit the weights."""
+        return type(self).step.__module__.startswith("apex.") and not self._optimizer_step_post_hooks
 
     def _sort(self, group: Group, masters: dict[Tensor, Tensor]) -> list[Batch]:
         batches: dict[Hashable, Batch] = {}

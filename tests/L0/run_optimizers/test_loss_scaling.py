@@ -121,3 +121,25 @@ def test_under_amp_they_follow_the_float32_run(device, make, level, clip):
     masters = list(amp.master_params(mixed))
     assert_near(masters, theirs)
     assert_same(ours, [master.to(param.dtype) for master, param in zip(masters, ours, strict=True)])
+
+
+@pytest.mark.parametrize("by_hook", [False, True])
+def test_at_o2_an_edit_at_the_end_of_the_step_reaches_the_model(device, by_hook):
+    def clamp(optimizer, *_):
+        for master in params_of(optimizer):
+            master.data.clamp_(-0.125, 0.125)
+
+    class Clamping(FusedAdam):
+        def step(self):
+            super().step()
+            clamp(self)
+
+    model = nn.ParameterList([torch.ones(5, device=device)])
+    optimizer = (FusedAdam if by_hook else Clamping)(model.parameters())
+    if by_hook:
+        optimizer.register_step_post_hook(clamp)
+    amp.initialize(model, optimizer, opt_level="O2", loss_scale=8.0, verbosity=0)
+    with amp.scale_loss(model[0].sum(), optimizer) as loss:
+        loss.backward()
+    optimizer.step()
+    assert model[0].tolist() == [0.125] * 5
