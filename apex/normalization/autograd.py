@@ -87,9 +87,8 @@ def _is_invertible(x: Tensor, y: Tensor, rstd: Tensor, norm: norms.Norm, eps: fl
 
 
 def _has_memory(tensor: Tensor) -> bool:
-    """False for the stand-ins that a batched backward pass uses as gradients."""
+    """False for the gradients of a batched backward pass, and for the lazy zeros that `sgn` passes back."""
     try:
-        tensor.data_ptr()
+        return tensor.data_ptr() != 0
     except RuntimeError:
         return False
-    return True

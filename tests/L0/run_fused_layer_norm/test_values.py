@@ -197,3 +197,10 @@ def test_extension_module(device, kind, prefix, suffix, from_output):
     torch.testing.assert_close(statistics[-1], (variance + norm.eps).rsqrt().flatten())
     with pytest.raises(RuntimeError, match="must each hold 6"):
         backward(dy, *(vector[:2] for vector in statistics), x, *arguments, False)
+
+
+@pytest.mark.parametrize("kind", [FusedLayerNorm, FusedRMSNorm])
+def test_a_gradient_of_zeros_that_has_no_memory(device, kind):
+    norm, x = kind(4, device=device), torch.randn(3, 4, device=device, requires_grad=True)
+    norm(x).sgn().sum().backward()
+    assert not any(tensor.grad.any() for tensor in (x, *norm.parameters()))
