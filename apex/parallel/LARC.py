@@ -23,6 +23,9 @@ class LARC:
     learning rate; without, it multiplies it. Give an LR scheduler the inner optimizer.
     """
 
+    # GradScaler must unscale and skip by itself: the rates need true gradients, whatever `optim` can do.
+    _step_supports_amp_scaling = False
+
     def __init__(
         self, optimizer: Any, trust_coefficient: float = 0.02, clip: bool = True, eps: float = 1e-8
     ) -> None:

@@ -16,6 +16,7 @@ from L0.run_parallel.training import (
 from torch import nn
 
 from apex import amp
+from apex.optimizers import FusedAdam
 from apex.parallel.LARC import LARC
 
 
@@ -88,3 +89,19 @@ def test_a_failed_step_restores_the_weight_decay():
     with pytest.raises(ZeroDivisionError):
         optimizer.step()
     assert optimizer.param_groups[0]["weight_decay"] == 0.5
+
+
+@pytest.mark.parametrize(("kind", "option"), [(torch.optim.SGD, "fused"), (FusedAdam, "capturable")])
+def test_grad_scaler_with_an_inner_optimizer_that_could_unscale(kind, option):
+    def run(scaler, factors):
+        model = network()
+        optimizer = LARC(kind(model.parameters(), lr=0.1, weight_decay=0.1, **{option: True}))
+        for factor in factors:
+            optimizer.zero_grad()
+            scaler.scale(loss_of(model, 0) * factor).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        return flat(model.parameters())
+
+    expected = run(torch.amp.GradScaler("cpu", enabled=False), [1, 1])
+    torch.testing.assert_close(run(torch.amp.GradScaler("cpu"), [1, torch.inf, 1]), expected)
