@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 
@@ -52,6 +52,11 @@ class BackwardDriver:
                 if param.requires_grad and f"{prefix}.{name}" not in ddp.parameters_to_ignore
             )
         )
+        self.sparse = {
+            module.weight
+            for module in ddp.module.modules()
+            if isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.sparse
+        }
         self.kind = self.params[0].dtype, self.params[0].device
         self.arrived: set[int] | None = None  # None outside a backward pass
         self.handles: list[Any] = []
@@ -113,6 +118,11 @@ class BackwardDriver:
         if self.delay:
             self._start_reducer()
         without_grad = [index for index, param in enumerate(self.params) if param.grad is None]
+        for index in without_grad:
+            if (param := self.params[index]) in self.sparse:  # the reducer makes up only dense zeros
+                param.grad = torch.zeros_like(param, layout=torch.sparse_coo).sparse_resize_and_clear_(
+                    param.shape, 1, param.dim() - 1
+                )
         for index in reversed(range(len(self.params))):
             if self.delay or index not in arrived:
                 _torch_private.mark_gradient_ready(self.ddp, index)

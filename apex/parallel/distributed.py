@@ -1,6 +1,8 @@
 """torch's DistributedDataParallel, with the arguments and the habits of apex's."""
 
+import contextlib
 import warnings
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -59,7 +61,14 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
             )
         require_process_group("DistributedDataParallel")
         element_bytes = min((param.itemsize for param in module.parameters()), default=4)
-        with warnings.catch_warnings():
+        self.message_size = message_size
+        self.delay_allreduce = delay_allreduce
+        self.retain_allreduce_buffers = retain_allreduce_buffers
+        self.allreduce_always_fp32 = allreduce_always_fp32
+        self.gradient_average = gradient_average
+        self.gradient_predivide_factor = gradient_predivide_factor
+        self.world_size = dist.get_world_size()
+        with _one_trainable_weight(module), warnings.catch_warnings():
             # Deprecated, but its successor still broadcasts buffers once.
             warnings.filterwarnings("ignore", "`broadcast_buffers`", FutureWarning)
             super().__init__(
@@ -68,14 +77,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
                 bucket_cap_mb=message_size * element_bytes / 2**20,
                 gradient_as_bucket_view=retain_allreduce_buffers,
             )
-        self.message_size = message_size
-        self.delay_allreduce = delay_allreduce
-        self.retain_allreduce_buffers = retain_allreduce_buffers
-        self.allreduce_always_fp32 = allreduce_always_fp32
-        self.gradient_average = gradient_average
-        self.gradient_predivide_factor = gradient_predivide_factor
-        self.world_size = dist.get_world_size()
-        self._attach()
+            self._attach()
 
     def _attach(self) -> None:
         """Hook into a new reducer."""
@@ -102,8 +104,9 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._attach()
+        with _one_trainable_weight(state["_modules"]["module"]):
+            super().__setstate__(state)
+            self._attach()
 
     @property
     def require_forward_param_sync(self) -> bool:
@@ -142,6 +145,20 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         raise NotImplementedError("Uneven inputs need torch.nn.parallel.DistributedDataParallel.")
 
     join_hook = join
+
+
+@contextlib.contextmanager
+def _one_trainable_weight(module: nn.Module) -> Iterator[None]:
+    """torch's reducer refuses a wholly frozen model, such as a teacher, which apex scripts do wrap."""
+    params = [param for param in module.parameters() if param.is_floating_point()]
+    thawed = [] if any(param.requires_grad for param in module.parameters()) else params[:1]
+    for param in thawed:
+        param.requires_grad = True
+    try:
+        yield
+    finally:
+        for param in thawed:
+            param.requires_grad = False
 
 
 # torch compares these annotations with the classes themselves, so they cannot be strings.

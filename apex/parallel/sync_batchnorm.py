@@ -115,13 +115,20 @@ def convert_syncbn_model(module: nn.Module, process_group: Any = None, channel_l
         )
     for layer in norms.values():
         if type(layer).forward in plain:
-            layer.__class__ = SyncBatchNorm
+            layer.__class__ = _synchronised_class(layer)
             options = vars(layer)
             options.setdefault("fuse_relu", False)
             options.update(
                 process_group=process_group, channel_last=channel_last or options.get("channel_last", False)
             )
     return module
+
+
+def _synchronised_class(layer: nn.Module) -> type[SyncBatchNorm]:
+    if not nn.utils.parametrize.is_parametrized(layer):
+        return SyncBatchNorm
+    # Such a layer has a class of its own, whose properties compute its weights.
+    return type("ParametrizedSyncBatchNorm", (SyncBatchNorm,), dict(vars(type(layer))))
 
 
 def create_syncbn_process_group(group_size: int) -> Any:

@@ -280,3 +280,32 @@ def test_flat_dist_call_and_reducer_on_tensors(rank):
 def test_refusals(options, error, message):
     with pytest.raises(error, match=message):
         DistributedDataParallel(network(), **options)
+
+
+@each_timing
+@on_ranks
+def test_a_wholly_frozen_model_is_broadcast_and_may_thaw(rank, delay):
+    ddp = DistributedDataParallel(network(seed=rank).requires_grad_(False), delay_allreduce=delay)
+    assert torch.equal(flat(ddp.parameters()), flat(network().parameters()))
+    for wrapper in (ddp, copy.deepcopy(ddp)):
+        wrapper(torch.ones(1, 8, requires_grad=True)).sum().backward()
+        assert not any(param.requires_grad or param.grad is not None for param in wrapper.parameters())
+    check_gradients(rank, ddp.requires_grad_(True), plain)
+
+
+class Tables(nn.ModuleList):
+    def forward(self, index):
+        return self[index](torch.tensor([1])).sum()
+
+
+@each_timing
+@on_ranks
+def test_sparse_weights_may_go_unused(rank, delay):
+    tables = Tables(nn.Embedding(3, 2, sparse=True) for _ in range(3))
+    ddp = DistributedDataParallel(tables, delay_allreduce=delay)
+    for _ in range(2):
+        ddp.zero_grad()
+        ddp(rank).backward()
+        for table in list(tables)[:2]:
+            assert table.weight.grad.to_dense().tolist() == [[0, 0], [0.5, 0.5], [0, 0]]
+        assert tables[2].weight.grad is None

@@ -223,3 +223,13 @@ def test_conversion_does_not_drop_a_subclass_forward():
         assert type(convert_syncbn_model(nn.Sequential(WithActivation(3)))[0]) is WithActivation
     with pytest.raises(RuntimeError, match="lazy model"):
         convert_syncbn_model(nn.Sequential(nn.LazyBatchNorm1d()))
+
+
+def test_conversion_keeps_a_parametrization():
+    model, x = nn.Sequential(nn.BatchNorm1d(4)), torch.randn(6, 4)
+    nn.utils.parametrize.register_parametrization(model[0], "weight", nn.Softplus())
+    expected = model(x)
+    assert isinstance(convert_syncbn_model(model)[0], SyncBatchNorm)
+    torch.testing.assert_close(copy.deepcopy(model)(x), expected)
+    nn.utils.parametrize.remove_parametrizations(model[0], "weight")
+    assert type(model[0]) is SyncBatchNorm
