@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 import torch.autograd.forward_ad
 import torch.fx._symbolic_trace
+import torch.utils._pytree
 import torch.utils.checkpoint
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -22,6 +23,7 @@ _C: Any = torch._C
 
 # Tracers
 
+pytree = torch.utils._pytree
 jit_tracing_state = _C._get_tracing_state
 is_fx_tracing = torch.fx._symbolic_trace.is_fx_symbolic_tracing
 without_dispatch_modes = _disable_current_modes
@@ -188,6 +190,11 @@ def state_dict_hooks(module: nn.Module) -> list[Any]:
     return list(module._state_dict_hooks.values())
 
 
+def register_load_hook(module: nn.Module, hook: Callable[..., None]) -> None:
+    """`register_load_state_dict_pre_hook`, which a scripted module refuses although it runs such hooks."""
+    nn.Module._register_load_state_dict_pre_hook(module, hook, with_module=True)
+
+
 def refresh_rnn_weights(module: nn.Module) -> None:
     if isinstance(module, nn.RNNBase):
         module._init_flat_weights()
@@ -200,6 +207,7 @@ def uncompiled(module: nn.Module) -> nn.Module:
     return module
 
 
+COMPILED_CALL = "_compiled_call_impl"  # set by Module.compile()
 # DataParallel calls this on each module; looked up on the instance.
 REPLICATE_METHOD = "_replicate_for_data_parallel"
 running_ddp: Callable[[], DistributedDataParallel | None] = DistributedDataParallel._get_active_ddp_module

@@ -49,6 +49,12 @@ def forget(tensors: Iterable[object]) -> None:
             entry.copy = None
 
 
+def exclude(tensor: Tensor) -> None:
+    """Never cache this memory again: another library can now write to it."""
+    if type(tensor) in (Tensor, nn.Parameter) and _may_cache(tensor):
+        _entries[tensor.untyped_storage()] = _Entry(private=False)
+
+
 def copies() -> list[Tensor]:
     return [entry.copy for entry in list(_entries.values()) if entry.copy is not None]
 

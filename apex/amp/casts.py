@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import numbers
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -87,23 +88,27 @@ def _fit_mask(policy: Policy, mask: Any) -> Any:
     return torch.where(mask == -math.inf, mask, mask.clamp(min=lowest))
 
 
-def fill(policy: Policy, args: Args, kwargs: Kwargs) -> Call:
-    """`scores.masked_fill(mask, -1e9)` was written for float32 scores; saturate the number."""
-    operands = _operands(policy, args, kwargs)
-    if not operands or any(operand.dtype is torch.float32 for operand in operands):
-        return args, kwargs
-    limit = torch.finfo(policy.dtype).max
+def filling(*positions: int, then: Rule | None = None) -> Rule:
+    """`scores.masked_fill(mask, -1e9)` was written for float32 scores: saturate the values that are given."""
 
-    def saturate(value: Any) -> Any:
-        if isinstance(value, (int, float)) and limit < abs(value) < math.inf:
-            return limit if value > 0 else -limit
-        return value
+    def rule(policy: Policy, args: Args, kwargs: Kwargs) -> Call:
+        operands = [operand for operand in _operands(policy, args, kwargs) if operand.dim() > 0]
+        if operands and kwargs.get("dtype") is None and all(t.dtype is policy.dtype for t in operands):
+            limit = torch.finfo(policy.dtype).max
+            args = tuple(_saturate(arg, limit) if i in positions else arg for i, arg in enumerate(args))
+            kwargs = {name: _saturate(value, limit) for name, value in kwargs.items()}
+        return (args, kwargs) if then is None else then(policy, args, kwargs)
 
-    return tuple(saturate(arg) for arg in args), {name: saturate(value) for name, value in kwargs.items()}
+    return rule
 
 
-def select(policy: Policy, args: Args, kwargs: Kwargs) -> Call:
-    return promote(policy, *fill(policy, args, kwargs))
+def _saturate(value: Any, limit: float) -> Any:
+    if isinstance(value, Tensor):
+        is_wide = value.dtype is torch.float32 and value.dim() == 0
+        return torch.where(value.isinf(), value, value.clamp(-limit, limit)) if is_wide else value
+    if isinstance(value, numbers.Real) and limit < abs(float(value)) < math.inf:
+        return math.copysign(limit, float(value))
+    return value
 
 
 def recurrent(policy: Policy, args: Args, kwargs: Kwargs) -> Call:

@@ -31,6 +31,7 @@ class _BeforeAccumulation:
 
 class _WatchedGrad(Tensor):
     weight: MasterParameter | None = None
+    unwatched: Tensor
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -44,25 +45,25 @@ class _WatchedGrad(Tensor):
 
 class DeferredGrads:
     def __init__(self) -> None:
-        self._open: list[tuple[Tensor, Tensor, _WatchedGrad]] = []
+        self._open: list[tuple[Tensor, _WatchedGrad]] = []
 
     def defer(self, master: Master, grad: Tensor, inv_scale: float) -> None:
         param, weight = master.param, master.weight
         assert isinstance(weight, MasterParameter)
         weight.scaled_grad = ScaledGrad(grad, inv_scale)
         watched = param.grad = grad.as_subclass(_WatchedGrad)
-        watched.weight = weight
+        watched.weight, watched.unwatched = weight, grad
         if not _torch_private.has_tensor_hook(param, _BeforeAccumulation):
             param.register_hook(_BeforeAccumulation(weight))
-        self._open.append((param, grad, watched))
+        self._open.append((param, watched))
 
     def close(self, keep: bool) -> None:
         """Give the model its plain gradients back. `keep` makes the masters' gradients first."""
-        for param, grad, watched in self._open:
+        for param, watched in self._open:
             assert watched.weight is not None
             if keep:
                 watched.weight.grad  # noqa: B018
             watched.weight.scaled_grad = None
             if param.grad is watched:
-                param.grad = grad
+                param.grad = watched.unwatched
         self._open.clear()

@@ -14,7 +14,7 @@ from torch import nn
 
 from apex import _torch_private
 from apex._tracing import is_symbolic_tracing, is_tracing
-from apex.amp import distributed, scope, wrap
+from apex.amp import distributed, masters, scope, wrap
 from apex.amp.casts import cast_tensor
 from apex.amp.containers import cast_floats, map_nested
 from apex.amp.levels import HALF_DTYPES, Properties
@@ -112,6 +112,8 @@ class ModelForward(Forward):
             wrap.install()  # and it stays, for the loss that this thread computes next
         elif not is_tracing():
             wrap.uninstall()  # left by a policy that another thread has ended
+        if not is_tracing():
+            masters.show_handed_out_edits()
         thread.forwards += 1
         try:
             if is_tracing():  # a mode turns off the encoder's fast path, which tracers cannot record

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from apex import _torch_private, kernels
 from apex.amp.deferred import DeferredGrads
-from apex.amp.masters import Master
+from apex.amp.masters import Master, take_model_edits
 from apex.amp.scaler import LossScaler
 from apex.optimizers.master_parameter import MasterParameter
 
@@ -26,14 +26,18 @@ class ScaledPass:
     ) -> None:
         self.scaler, self.scale = scaler, float(scaler.loss_scale())
         self.plain, self.masters = plain, masters
+        take_model_edits([master for master in masters if master.param.shape != master.weight.shape])
         for master in masters:
-            if master.grad_was_cleared():
-                master.weight.grad = None
+            master.follow_cleared_grad()
             earlier = master.weight.grad
             master.param.grad = None
             if carry and earlier is not None:
                 master.param.grad, master.weight.grad = (earlier * self.scale).to(master.param.dtype), None
         self.earlier = [_set_aside(param, self.scale if carry else None) for param in plain]
+
+    def was_cleared(self) -> bool:
+        """Whether `model.zero_grad()` has dropped the scaled gradients, and with them the earlier ones."""
+        return all(param.grad is None for param in (*self.plain, *(master.param for master in self.masters)))
 
     def abandon(self) -> None:
         """Drop what a failed backward pass left, and put the earlier gradients back."""

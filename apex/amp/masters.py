@@ -30,10 +30,11 @@ class Master:
         grad = self.param.grad
         self.seen_grad = None if grad is None else (weakref.ref(grad), _torch_private.version(grad))
 
-    def grad_was_cleared(self) -> bool:
-        """Whether `model.zero_grad()` has been at the gradient that was noted."""
+    def follow_cleared_grad(self) -> None:
+        """Drop the master's gradient if `model.zero_grad()` has been at the one that was noted."""
         grad = self.param.grad
-        return self.seen_grad is not None and (grad is None or (self._is_new(grad) and _is_zero(grad)))
+        if self.seen_grad is not None and (grad is None or (self._is_new(grad) and _is_zero(grad))):
+            self.weight.grad = self.seen_grad = None
 
     def has_unseen_grad(self) -> bool:
         grad = self.param.grad
@@ -41,6 +42,7 @@ class Master:
 
     def _is_new(self, grad: Tensor) -> bool:
         seen = self.seen_grad
+        grad = getattr(grad, "unwatched", grad)  # see deferred.py
         return seen is None or seen[0]() is not grad or seen[1] != _torch_private.version(grad)
 
 
@@ -60,18 +62,55 @@ def recorded_fingerprints(masters: Sequence[Master]) -> list[int]:
     return [values[id(master.fingerprint[0])][master.fingerprint[1]] for master in masters]
 
 
+def edited_in_model(masters: Sequence[Master]) -> list[Master]:
+    hashes = zip(masters, _fingerprints(masters).tolist(), recorded_fingerprints(masters), strict=True)
+    return [master for master, current, recorded in hashes if current != recorded]
+
+
+@torch.no_grad()
+def with_model_edits(master: Master) -> Tensor:
+    """A copy of the master with the model's edits in it. The other elements keep their low bits."""
+    weight, values = master.weight, master.param.to(master.weight.device)
+    if weight.shape != values.shape:
+        return values.to(weight.dtype, copy=True)
+    return torch.where(weight.to(values.dtype) == values, weight, values).to(weight.dtype)
+
+
 @torch.no_grad()
 def take_model_edits(masters: Sequence[Master]) -> None:
-    """Carry edits of the model over to the masters. The other elements keep their low bits."""
-    hashes = zip(masters, _fingerprints(masters).tolist(), recorded_fingerprints(masters), strict=True)
-    edited = [master for master, current, recorded in hashes if current != recorded]
+    edited = edited_in_model(masters)
     for master in edited:
-        weight, values = master.weight, master.param.to(master.weight.device)
-        if weight.shape == values.shape:
-            weight.copy_(torch.where(weight.to(values.dtype) == values, weight, values))
+        if (values := with_model_edits(master)).shape == master.weight.shape:
+            master.weight.copy_(values)
         else:
-            weight.data = values.to(weight.dtype, copy=True)
+            master.weight.data, master.weight.grad = values, None
     mark_in_step(edited)
+
+
+# The masters that a `state_dict()` has handed out, with their versions. EMA code writes to those.
+_handed_out: weakref.WeakKeyDictionary[Master, int] = weakref.WeakKeyDictionary()
+
+
+def hand_out(master: Master) -> Tensor:
+    """The weight's true values. An edit of the model stays out of the master, as it may yet be undone."""
+    if edited_in_model([master]):
+        return with_model_edits(master)
+    _handed_out.setdefault(master, _torch_private.version(master.weight))
+    return master.weight.detach()
+
+
+def show_handed_out_edits() -> None:
+    """Before a forward pass: bring the model up to date with writes to a state dict's tensors."""
+    if not _handed_out:
+        return
+    written = [m for m, version in list(_handed_out.items()) if version != _torch_private.version(m.weight)]
+    take_model_edits(written)
+    write_to_model(written)
+    mark_in_step(written)
+    for master in list(_handed_out):
+        _handed_out[master] = _torch_private.version(master.weight)
+        if _torch_private.tensors_on(master.weight.untyped_storage()) == 1:
+            del _handed_out[master]
 
 
 @torch.no_grad()

@@ -13,7 +13,7 @@ from apex import _torch_private
 from apex._tracing import is_tracing
 from apex.amp import wrap
 from apex.amp.levels import HALF_DTYPES
-from apex.amp.masters import Master, take_model_edits
+from apex.amp.masters import Master, hand_out
 
 
 def own_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -51,7 +51,7 @@ def cast_model(model: nn.Module, dtype: torch.dtype, keep_batchnorm_fp32: bool |
         if dtype in HALF_DTYPES and state_dict_hook(module) is None and any(own_tensors(module)):
             hook = O2StateDictHook()
             nn.Module.register_state_dict_post_hook(module, hook)
-            nn.Module.register_load_state_dict_pre_hook(module, hook.load)
+            _torch_private.register_load_hook(module, hook.load)
 
 
 def state_dict_hook(module: nn.Module) -> O2StateDictHook | None:
@@ -85,8 +85,7 @@ class O2StateDictHook:
         master = self.masters.get(tensor)
         if master is None or is_tracing():
             return entry.float()
-        take_model_edits([master])
-        return master.weight.detach().to(entry.device)
+        return hand_out(master).to(entry.device)
 
     def load(self, module: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
         for name, tensor in own_tensors(module):

@@ -71,20 +71,22 @@ def step(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         stash.settle()
         _, masters = stash.split()
         if closure is None:
+            for master in masters:
+                master.follow_cleared_grad()
             _check_for_plain_backward(stash, masters)
         else:
             closure = _Closure(closure, stash, masters, mode_was_on)
             args, kwargs = ((closure, *args[1:]), kwargs) if args else (args, {**kwargs, "closure": closure})
         try:
             if stash.skip_message is None:
-                return _update(functools.partial(original, *args, **kwargs), masters)
+                return _update(original, args, kwargs, masters)
             return closure and closure.evaluate()
         except _ClosureOverflow as overflow:
             return overflow.loss
         finally:
             _report_skip(stash)
             stash.drop_master_grads(masters)
-            cache.forget(stash.weights())
+            cache.clear_cache()  # all of it: with the mode off, a step hook may write to any weight
 
 
 @functools.wraps(step)
@@ -95,20 +97,22 @@ def _step_known_to_schedulers(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
 setattr(_step_known_to_schedulers, _torch_private.SCHEDULER_MARK, True)
 
 
-def _update(original_step: Callable[[], Any], masters: list[Master]) -> Any:
+def _update(step: Callable[..., Any], args: Any, kwargs: Any, masters: list[Master]) -> Any:
     if not masters:
-        return original_step()
+        return step(*args, **kwargs)
     take_model_edits(masters)
-    fused = [(m.weight, m.param) for m in masters if isinstance(m.weight, MasterParameter)]
+    # A step that the user has wrapped may edit the masters after the kernel has written the model.
+    is_plain = isinstance(step, MethodType) and step.__func__ is type(step.__self__).step  # type: ignore[attr-defined]
+    fused = [(m.weight, m.param) for m in masters if is_plain and isinstance(m.weight, MasterParameter)]
     for weight, param in fused:
-        weight.model_param, weight.model_is_current = param, False
+        weight.model_param = param
     try:
-        return original_step()
+        return step(*args, **kwargs)
     finally:
         write_to_model([m for m in masters if not getattr(m.weight, "model_is_current", False)])
         mark_in_step(masters)
         for weight, _ in fused:
-            weight.model_param = None
+            weight.model_param, weight.model_is_current = None, False
 
 
 def _check_for_plain_backward(stash: Stash, masters: list[Master]) -> None:
@@ -140,7 +144,7 @@ class _Closure:
         self.calls = 0
 
     def evaluate(self) -> Any:
-        cache.forget(self.stash.weights())
+        cache.clear_cache()
         with wrap.installed(self.mode_on):
             loss = self.closure()
         self.stash.settle()

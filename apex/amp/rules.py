@@ -26,12 +26,21 @@ _RULE_OF_LIST: dict[str, Rule] = {
 _REFINED: dict[tuple[Callable[..., Any], Rule], Rule] = {
     (F.scaled_dot_product_attention, casts.to_half): casts.attention(3),
     (F.multi_head_attention_forward, casts.to_half): casts.attention(14, 16),
-    (torch.where, casts.promote): casts.select,
-    (Tensor.where, casts.promote): casts.select,
+    (torch.where, casts.promote): casts.filling(1, 2, then=casts.promote),
+    (Tensor.where, casts.promote): casts.filling(2, then=casts.promote),
     **{
         (op, casts.to_half): casts.recurrent for op in (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
     },
     **{(getattr(Tensor, name), casts.promote): casts.to_receiver for name in casts.WRITING_OPERATORS},
+    (Tensor.__setitem__, casts.promote): casts.filling(2, then=casts.to_receiver),
+}
+_FILLS = {
+    **dict.fromkeys(
+        (torch.masked_fill, Tensor.masked_fill, Tensor.masked_fill_, Tensor.new_full), casts.filling(2)
+    ),
+    **dict.fromkeys(
+        (torch.full_like, Tensor.fill_, torch.clamp, Tensor.clamp, Tensor.clamp_), casts.filling(1, 2)
+    ),
 }
 
 
@@ -64,8 +73,7 @@ class RuleTable:
 
 
 def _listed_rules() -> Iterator[tuple[Any, Rule]]:
-    for function in (torch.masked_fill, Tensor.masked_fill, Tensor.masked_fill_):
-        yield function, casts.fill
+    yield from _FILLS.items()
     for overrides in _LISTS:
         for list_name, rule in _RULE_OF_LIST.items():
             for name in getattr(overrides, list_name, ()):

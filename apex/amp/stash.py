@@ -91,6 +91,7 @@ class Stash:
 
         Returns False if an earlier pass with `delay_unscale` simply goes on.
         """
+        self._drop_cleared_pass()
         if self.open_pass is not None and self.open_pass.scale != scaler.loss_scale():
             self.finish_open_pass()
         if self.open_pass is not None:
@@ -103,6 +104,11 @@ class Stash:
         taken.update(self.weights())
         self.open_pass = ScaledPass(plain, masters, scaler, carry=self.holds_unreduced)
         return True
+
+    def _drop_cleared_pass(self) -> None:
+        if self.open_pass is not None and self.open_pass.was_cleared():
+            self.open_pass = None
+            self.drop_master_grads(self.split()[1])
 
     def unscale(self) -> None:
         if self.open_pass is not None:
@@ -120,6 +126,7 @@ class Stash:
 
     def settle(self) -> None:
         """Before a step: do the unscaling and the overflow check that are still owed."""
+        self._drop_cleared_pass()
         self.finish_open_pass()
         if (scaler := self.unreduced_by) is not None:
             self.unreduced_by = None

@@ -23,6 +23,8 @@ from apex.amp.levels import HALF_DTYPES
 from apex.amp.rules import table
 from apex.amp.state import thread
 
+_RNN_CHECK = torch.nn.RNNBase.check_input.__code__
+_TAKE_FUNCTIONS = {"tag_activation_checkpoint": (0,), "cond": (1, 2)}  # at these positions
 _SERIALISERS = ("torch", "onnx", "onnx_ir", "onnxscript", "safetensors")
 
 
@@ -46,10 +48,12 @@ mode = CastMode()
 
 def _call_under_dynamo(func: Any, args: Args, kwargs: Kwargs) -> Any:
     name = op_name(func)
-    if name == "tag_activation_checkpoint":  # dynamo traces the checkpointed code inside this handler
-        return func(
-            functools.partial(_torch_private.allow_side_effects, _with_mode, args[0]), *args[1:], **kwargs
+    if name in _TAKE_FUNCTIONS:  # dynamo traces those inside this handler, where the mode is off
+        with_mode = (_torch_private.allow_side_effects, _with_mode)
+        args = tuple(
+            functools.partial(*with_mode, a) if i in _TAKE_FUNCTIONS[name] else a for i, a in enumerate(args)
         )
+        return func(*args, **kwargs)
     index = -1 if name in ("__get__", "__set__", "cpu") else _rule_index(func, table.revision)
     if index < 0 or (policy := scope.policy_in_force()) is None:
         return func(*args, **kwargs)
@@ -115,10 +119,23 @@ def _untracked_write(frame: FrameType, func: Any, args: Args, kwargs: Kwargs) ->
     return relay_from(frame)(func, args, kwargs)
 
 
+def _dlpack(frame: FrameType, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    cache.exclude(args[0])
+    return relay_from(frame)(func, args, kwargs)
+
+
+def _dtype(frame: Any, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """A recurrent layer of any model compares dtypes before its op, which is about to cast both sides."""
+    dtype = func(*args)
+    if frame.f_code is _RNN_CHECK and dtype is torch.float32 and (policy := scope.policy_in_force()):
+        return policy.dtype if args[0].device.type in policy.device_types else dtype
+    return dtype
+
+
 def _untracked_writers() -> Iterator[Any]:
     data: Any = Tensor.data
     yield from (data.__get__, data.__set__, Tensor.detach, torch.detach, Tensor.numpy, Tensor.__array__)
-    yield from (Tensor.__dlpack__, Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage, Tensor.set_)
+    yield from (Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage, Tensor.set_)
     yield from (Tensor.apply_, Tensor.map_, Tensor.map2_)
     yield from (getattr(torch, name) for name in dir(torch) if name.startswith("_fused_") and name[-1] == "_")
     for name in (
@@ -133,6 +150,8 @@ def _untracked_writers() -> Iterator[Any]:
 _HANDLERS: dict[Any, Callable[[FrameType, Any, Args, Kwargs], Any]] = {
     F.multi_head_attention_forward: _attention,
     Tensor.cpu: _cpu,
+    Tensor.__dlpack__: _dlpack,
+    Tensor.dtype.__get__: _dtype,  # type: ignore[attr-defined]
     **dict.fromkeys((F.batch_norm, F.instance_norm, torch.batch_norm, torch.instance_norm), _normalization),
     **dict.fromkeys((Tensor.backward, torch.autograd.backward, torch.autograd.grad), _backward),
     **dict.fromkeys(_untracked_writers(), _untracked_write),

@@ -58,7 +58,7 @@ def _export_mode(precision: str | None, kept: precisions.Kept, strict: bool) -> 
     try:
         with contextlib.ExitStack() as undo:
             undo.enter_context(watcher.watching(listener))
-            undo.enter_context(precisions.applied(precision, kept))
+            undo.enter_context(precisions.applied(precision, kept, models))
             wrappers.complete_frozen_modules(models, undo)
             undo.callback(watcher.end_trace)
             yield Export(listener.captured)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import re
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -24,6 +25,7 @@ from apex.amp.rules import table
 from apex.amp.state import Policy, half_dtype_of, process, thread
 
 PRECISIONS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+_HALF_TYPE_NAME = re.compile("HalfTensor|BFloat16Tensor")
 _READS_NO_VALUES = frozenset(
     ("__get__", "__set__", "__len__", "size", "dim", "numel", "stride", "data_ptr", "untyped_storage")
 )
@@ -44,6 +46,7 @@ class Kept:
 class _Scope(threading.local):
     def __init__(self) -> None:
         self.kept = Kept()
+        self.kept_weights: frozenset[Tensor] = frozenset()
         self.in_modules = 0
         self.in_kept_modules = 0
 
@@ -70,17 +73,18 @@ def parse_kept(keep_fp32: Any) -> Kept:
 
 
 @contextlib.contextmanager
-def applied(precision: str | None, kept: Kept) -> Iterator[None]:
+def applied(precision: str | None, kept: Kept, candidates: list[nn.Module]) -> Iterator[None]:
     if precision is None and not kept:
         yield
         return
     earlier = thread.export_precision, thread.export_policy, thread.disabled, thread.outer_autocasts
     earlier_scope = dict(vars(_scope))
+    models = [part for model in candidates for part in model.modules() if forward.model_forward(part)]
     with contextlib.ExitStack() as undo:
         if precision is None:
-            undo.enter_context(fp32_weights(process.models, kept.includes))
+            undo.enter_context(fp32_weights(models, kept.includes))
         else:
-            undo.enter_context(fp32_weights(process.models))
+            undo.enter_context(fp32_weights(models))
         undo.callback(vars(_scope).update, earlier_scope)
         undo.callback(_restore_thread, *earlier)
         _scope.kept = Kept(kept.modules | _scope.kept.modules, kept.classes + _scope.kept.classes)
@@ -88,7 +92,7 @@ def applied(precision: str | None, kept: Kept) -> Iterator[None]:
             thread.export_precision, thread.export_policy = precision, _o1_policy(precision)
             scope.note_model_entry()
         elif thread.export_precision is None and process.policy is None:
-            thread.export_policy = _policy_for_cast_models()
+            thread.export_policy = _policy_for_cast_models(models)
         if thread.export_policy is not None:
             if process.policy is None:
                 table.read_lists()
@@ -114,9 +118,9 @@ def _o1_policy(precision: str) -> Policy | None:
     return None if precision == "fp32" else Policy(PRECISIONS[precision], _every_device_type())
 
 
-def _policy_for_cast_models() -> Policy:
+def _policy_for_cast_models(models: list[nn.Module]) -> Policy:
     """At O2 nothing is cast, but a kept module hands float32 to 16-bit code."""
-    dtype = next(filter(None, map(half_dtype_of, process.models)), torch.float16)
+    dtype = next(filter(None, map(half_dtype_of, models)), torch.float16)
     return Policy(dtype, _every_device_type()).promoting_only
 
 
@@ -136,6 +140,12 @@ def before_module(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] |
         thread.disabled += 1
     if _scope.in_kept_modules > 0:
         return map_nested(args, _upcast)
+    if not torch.compiler.is_dynamo_compiling():
+        # A parent may use a child's weights without calling it, as attention does with `out_proj`.
+        kept_children = filter(_scope.kept.includes, module.children())
+        _scope.kept_weights |= {weight for child in kept_children for weight in child.parameters()}
+    if isinstance(module, torch.jit.ScriptModule) and _scope.in_modules == 1:
+        return None  # what has just been traced, which has its own casts
     policy = thread.export_policy
     if policy is not None and not policy.to_half and _has_own_weights_in(module, policy.dtype):
         return map_nested(args, lambda tensor: casts.cast_tensor(policy, tensor, policy.dtype))
@@ -174,20 +184,27 @@ class _Float32Mode(TorchFunctionMode):
         call = _call if under_dynamo else relay_from(intercepted_frame())
         in_model = under_dynamo or _scope.in_modules > 0 or torch.jit.is_tracing()
         name = casts.op_name(func)
-        if name in _READS_NO_VALUES or not (
-            _scope.in_kept_modules > 0 or (in_model and thread.export_precision == "fp32")
-        ):
+        if name in _READS_NO_VALUES:
             return call(func, args, kwargs)
-        if name in ("half", "bfloat16"):
-            func = Tensor.float
-        receiver = args[:1] if casts.writes_in_place(name) else ()
-        rest, kwargs = casts.map_tensors(_upcast, args[len(receiver) :], kwargs)
-        args, kwargs = (*receiver, *[_wide(arg) for arg in rest]), {k: _wide(v) for k, v in kwargs.items()}
-        for device_type in ("cpu", "cuda"):
-            if torch.is_autocast_enabled(device_type):
-                with torch.autocast(device_type, enabled=False):
-                    return call(func, args, kwargs)
-        return call(func, args, kwargs)
+        if _scope.in_kept_modules > 0 or (in_model and thread.export_precision == "fp32"):
+            return _in_float32(call, func, name, args, kwargs)
+        if under_dynamo or _scope.kept_weights.isdisjoint(casts.tensors_in((*args, *kwargs.values()))):
+            return call(func, args, kwargs)
+        with scope.disable_casts():
+            return _in_float32(call, func, name, args, kwargs)
+
+
+def _in_float32(call: Any, func: Any, name: str, args: Any, kwargs: Any) -> Any:
+    if name in ("half", "bfloat16") or (name == "type" and _HALF_TYPE_NAME.search(str(args[1:]))):
+        func, args = Tensor.float, args[:1]
+    receiver = args[:1] if casts.writes_in_place(name) else ()
+    rest, kwargs = casts.map_tensors(_upcast, args[len(receiver) :], kwargs)
+    args, kwargs = (*receiver, *[_wide(arg) for arg in rest]), {k: _wide(v) for k, v in kwargs.items()}
+    for device_type in ("cpu", "cuda"):
+        if torch.is_autocast_enabled(device_type):
+            with torch.autocast(device_type, enabled=False):
+                return call(func, args, kwargs)
+    return call(func, args, kwargs)
 
 
 def _call(func: Any, args: Any, kwargs: Any) -> Any:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import pickle
 import random
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ from apex import _torch_private
 from apex.amp import cache
 from apex.amp.model import own_tensors
 
+_ABSENT = object()
 _ADDED_BY_FX = "_tensor_constant"  # a GraphModule is built from these after the trace
 
 
@@ -26,6 +29,14 @@ class RandomState:
         self.numpy_random = sys.modules.get("numpy.random")
         self.numpy = self.numpy_random and self.numpy_random.get_state()
 
+    def is_current(self) -> bool:
+        now = RandomState()
+        return (
+            all(map(torch.equal, (now.cpu, *now.cuda), (self.cpu, *self.cuda)))
+            and now.python == self.python
+            and pickle.dumps(now.numpy) == pickle.dumps(self.numpy)
+        )
+
     def restore(self) -> None:
         torch.set_rng_state(self.cpu)
         torch.cuda.set_rng_state_all(self.cuda)
@@ -34,38 +45,61 @@ class RandomState:
             self.numpy_random.set_state(self.numpy)
 
 
+class _Attributes:
+    """One of a module's dicts. The user may have written to it since the trace, and that has to stay."""
+
+    def __init__(self, live: dict[str, Any]) -> None:
+        self.live = live
+        self.before = self.after = dict(live)
+
+    def restore(self) -> None:
+        # Exporters switch to eval before they are first seen, so the saved flag is theirs.
+        for name in (self.before.keys() | self.after.keys()) - {"training"}:
+            if self.live.get(name, _ABSENT) is self.after.get(name, _ABSENT):
+                if name in self.before:
+                    self.live[name] = self.before[name]
+                elif not name.startswith(_ADDED_BY_FX):
+                    del self.live[name]
+
+
 class ModuleStates:
     """The attributes and buffers of modules. Parameters are large, and are copied only when written."""
 
     def __init__(self) -> None:
-        self._dicts: dict[nn.Module, list[tuple[dict[str, Any], dict[str, Any]]]] = {}
+        self._attributes: dict[nn.Module, list[_Attributes]] = {}
         self._values: dict[Tensor, tuple[Tensor, Tensor | None]] = {}  # each tensor's memory, and a copy
         self._uncopied: dict[torch.UntypedStorage, list[Tensor]] = {}
+        self._generators: dict[torch.Generator, Tensor] = {}
 
     def add(self, root: nn.Module) -> None:
-        if root in self._dicts:
+        if root in self._attributes:
             return
         for module in root.modules():
             tensors = [tensor for _, tensor in own_tensors(module)]
-            if module in self._dicts or any(map(nn.parameter.is_lazy, tensors)):
+            if module in self._attributes or any(map(nn.parameter.is_lazy, tensors)):
                 continue
             slots = vars(module), _torch_private.own_parameters(module), _torch_private.own_buffers(module)
-            self._dicts[module] = [(live, dict(live)) for live in slots if isinstance(live, dict)]
-            for tensor in (*tensors, *vars(module).values()):
-                if (
-                    type(tensor) in (Tensor, nn.Parameter)
-                    and _is_ordinary(tensor)
-                    and tensor not in self._values
-                ):
-                    self._add_tensor(tensor)
+            self._attributes[module] = [_Attributes(live) for live in slots if isinstance(live, dict)]
+            for value in (*tensors, *vars(module).values()):
+                self.add_value(value)
 
-    def _add_tensor(self, tensor: Tensor) -> None:
-        memory = tensor.data
-        if isinstance(tensor, nn.Parameter):
-            self._values[tensor] = memory, None
-            self._uncopied.setdefault(memory.untyped_storage(), []).append(tensor)
-        else:
-            self._values[tensor] = memory, memory.clone()
+    def add_value(self, value: Any) -> None:
+        if type(value) is torch.Generator:
+            self._generators.setdefault(value, value.get_state())
+        elif type(value) in (Tensor, nn.Parameter) and _is_ordinary(value) and value not in self._values:
+            memory = value.data
+            self._values[value] = (
+                memory,
+                None if value.requires_grad or type(value) is nn.Parameter else memory.clone(),
+            )
+            if self._values[value][1] is None:
+                self._uncopied.setdefault(memory.untyped_storage(), []).append(value)
+
+    def note_changes(self, modules: Iterable[nn.Module] | None) -> None:
+        """Take what these modules (None: all) hold now as the tracer's doing."""
+        for module in self._attributes if modules is None else modules:
+            for attributes in self._attributes.get(module, ()):
+                attributes.after = dict(attributes.live)
 
     def before_write(self, written: Tensor) -> None:
         if type(written) in (Tensor, nn.Parameter) and _is_ordinary(written):
@@ -74,13 +108,11 @@ class ModuleStates:
                 self._values[tensor] = memory, memory.clone()
 
     def restore(self) -> None:
-        for dicts in self._dicts.values():
-            for live, saved in dicts:
-                for name in live.keys() - saved.keys() - {"training"}:
-                    if not name.startswith(_ADDED_BY_FX):
-                        del live[name]
-                # Exporters switch to eval before they are first seen, so the saved flag is theirs.
-                live.update({name: value for name, value in saved.items() if name != "training"})
+        for of_module in self._attributes.values():
+            for attributes in of_module:
+                attributes.restore()
+        for generator, state in self._generators.items():
+            generator.set_state(state)
         for tensor, (memory, values) in self._values.items():
             if not tensor.is_set_to(memory):
                 tensor.data = memory
@@ -97,7 +129,7 @@ def _is_ordinary(tensor: Tensor) -> bool:
 
 
 class TrainingFlags:
-    """Exporters end with `model.train(was_training)`, which thaws the parts that were in eval mode."""
+    """Some exporters end with `model.train(was_training)`, which thaws the parts that were in eval mode."""
 
     def __init__(self, models: list[nn.Module]) -> None:
         flags = ({m: m.training for m in model.modules() if hasattr(m, "training")} for model in models)

@@ -30,6 +30,7 @@ _TRACERS = tuple(
         "utils/tensorboard/_pytorch_graph.py",
     )
 )
+_SWITCH_TO_EVAL = os.path.join(_TORCH, "onnx"), os.path.join(_TORCH, "utils", "tensorboard")
 
 
 @functools.cache
@@ -64,14 +65,15 @@ class Trace:
     ) -> None:
         self.frame, self._report = frame, report
         self._namer = Namer()
+        self.resets_training_flags = frame.f_code.co_filename.startswith(_SWITCH_TO_EVAL)
         self._constants: dict[Tensor, Tensor] = {}
         self._unreported: dict[Tensor, Any] = {}  # constants made ahead of use, with their graph values
         self.modules = ModuleStates()
         with unobserved():
-            self._random = RandomState()
-            self._latest_random = self._random.cpu
+            self._random = self._latest_random = RandomState()
             self._traced, owners = _modules_given_to(frame)
-        for module in (*self._traced, *owners):
+        self._roots = [*self._traced, *owners]
+        for module in self._roots:
             self.save(module)
 
     @property
@@ -85,14 +87,17 @@ class Trace:
             with unobserved():
                 self.modules.add(module)
 
-    def note_random_state(self) -> None:
-        self._latest_random = torch.get_rng_state()
+    def note_changes(self, called: nn.Module | None = None) -> None:
+        """The end of a trace shows only at the next op. What the user sets before that must not be undone."""
+        self.modules.note_changes(self._roots if called is None else called.modules())
+        self._latest_random = RandomState()
 
-    def undo(self) -> None:
+    def undo(self, interrupted: bool) -> None:
         with unobserved():
+            if interrupted:
+                self.modules.note_changes(None)
             self.modules.restore()
-            # The end of a trace shows only at the next op, and the user may have set a seed in between.
-            if torch.equal(torch.get_rng_state(), self._latest_random):
+            if interrupted or self._latest_random.is_current():
                 self._random.restore()
 
     def make_constants(self, tensors: Iterable[Any]) -> None:
@@ -127,6 +132,7 @@ class Trace:
         with unobserved():
             if tensor not in self._constants:
                 self._constants[tensor] = tensor.detach().clone()
+                self.modules.add_value(tensor)
             return self._constants[tensor]
 
     def _describe(self, tensor: Tensor) -> CapturedTensor:

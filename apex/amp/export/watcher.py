@@ -22,6 +22,7 @@ from apex.amp.export.trace import Trace, running_tracer, unobserved
 from apex.amp.state import thread
 
 _BACKWARD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+_WRITES_IF_GIVEN = ("out", "inplace", "max_norm")
 _VIEW_PROPERTIES = tuple(getattr(Tensor, name).__get__ for name in ("T", "mT", "H", "mH", "real", "imag"))
 
 
@@ -42,6 +43,7 @@ class Watcher(TorchFunctionMode):
         self.listeners: list[Listener] = []
         self._trace: Trace | None = None
         self._after_trace = contextlib.ExitStack()
+        self._calls_outside_trace = 0
         self._calls: list[tuple[nn.Module, contextlib.ExitStack]] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -57,19 +59,21 @@ class Watcher(TorchFunctionMode):
 
         name = casts.op_name(func)
         if torch.compiler.is_exporting():
-            if self._calls and (name != "__get__" or func in _VIEW_PROPERTIES):
+            if self._in_traced_module and (name != "__get__" or func in _VIEW_PROPERTIES):
                 args, kwargs = casts.map_tensors(trace.for_export, args, kwargs)
         else:
             tensors = casts.tensors_in((*args, *kwargs.values()))
-            if casts.writes_in_place(name) or "out" in kwargs or kwargs.get("max_norm") is not None:
-                with unobserved():
-                    for tensor in tensors:
-                        trace.modules.before_write(tensor)
             if torch.jit.is_tracing():
                 trace.make_constants(tensors)
                 trace.report_constants(tensors, only_if_used=name == "__get__")
                 if func is torch.vdot and not tensors[0].is_complex():
                     func = torch.dot  # spectral_norm uses vdot, which the TorchScript exporter lacks
+            if casts.writes_in_place(name) or any(
+                kwargs.get(key) is not None and kwargs[key] is not False for key in _WRITES_IF_GIVEN
+            ):
+                with unobserved():
+                    for tensor in tensors:
+                        trace.modules.before_write(tensor)
         # What autocast has cached is invisible to a tracer too.
         autocast_caches = torch.is_autocast_cache_enabled()
         torch.set_autocast_cache_enabled(False)
@@ -79,14 +83,19 @@ class Watcher(TorchFunctionMode):
             torch.set_autocast_cache_enabled(autocast_caches)
             if name == "__get__" and torch.jit.is_tracing():
                 trace.report_constants(args, only_if_used=True)
-            trace.note_random_state()
+            if not self._in_traced_module:
+                trace.note_changes()
+
+    @property
+    def _in_traced_module(self) -> bool:
+        return len(self._calls) > self._calls_outside_trace
 
     def _current_trace(self) -> Trace | None:
         frame = running_tracer()
         if self._trace is not None and self._trace.frame is not frame:
             self.end_trace()
         if self._trace is None and frame is not None:
-            self._trace = Trace(frame, self._report)
+            self._trace, self._calls_outside_trace = Trace(frame, self._report), len(self._calls)
             if self._trace.is_strict_export:
                 precision.refuse_kept_modules("torch.export.export(strict=True)", "Pass strict=False.")
                 self._after_trace.enter_context(_torch_private.strict_export_takes_global_hooks())
@@ -99,8 +108,10 @@ class Watcher(TorchFunctionMode):
         if (trace := self._trace) is not None and trace.frame is not running_tracer():
             self._trace = None
             self._after_trace.close()
-            trace.undo()
-            for listener in self.listeners:
+            interrupted = self._in_traced_module
+            self.close_calls(self._calls_outside_trace)
+            trace.undo(interrupted)
+            for listener in self.listeners if trace.resets_training_flags else ():
                 listener.flags.restore()
 
     def _report(self, tensor: Tensor, describe: Callable[[], CapturedTensor]) -> None:
@@ -119,15 +130,21 @@ class Watcher(TorchFunctionMode):
         self._calls.append((module, undo))
         return wrappers.before_call(module, args, undo)
 
-    def after_module(self, module: nn.Module) -> None:
+    def after_module(self, module: nn.Module, output: Any) -> None:
         if self._calls and self._calls[-1][0] is module:
             self._calls.pop()[1].close()
-        if self._trace is not None and torch.jit.is_tracing():
-            self._trace.report_constants(_held_by(module), only_if_used=True)
-            self._trace.note_random_state()
+        if (trace := self._current_trace()) is None:
+            return
+        if torch.jit.is_tracing():
+            returned = casts.tensors_in(output.values() if isinstance(output, dict) else [output])
+            trace.make_constants(returned)
+            trace.report_constants(returned)
+            trace.report_constants(_held_by(module), only_if_used=True)
+        if not self._in_traced_module:
+            trace.note_changes(module)
 
-    def close(self) -> None:
-        while self._calls:  # a KeyboardInterrupt skips the hooks
+    def close_calls(self, down_to: int = 0) -> None:
+        while len(self._calls) > down_to:  # a KeyboardInterrupt skips the hooks
             self._calls.pop()[1].close()
 
 
@@ -151,7 +168,7 @@ def _after_module(module: nn.Module, args: Any, output: Any) -> None:
     if thread.exporting:
         precision.after_module(module)
         if not torch.compiler.is_dynamo_compiling():
-            _watching.watcher.after_module(module)
+            _watching.watcher.after_module(module, output)
 
 
 class _Hooks:
@@ -180,7 +197,7 @@ def watching(listener: Listener) -> Iterator[None]:
         if not thread.exporting:
             _watching.watcher = undo.enter_context(Watcher())
             undo.callback(delattr, _watching, "watcher")
-            undo.callback(_watching.watcher.close)
+            undo.callback(_watching.watcher.close_calls)
             _Hooks.count(1)
             undo.callback(_Hooks.count, -1)
             thread.exporting = True

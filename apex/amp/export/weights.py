@@ -14,7 +14,15 @@ from torch import Tensor, nn
 
 from apex import _torch_private
 from apex.amp.levels import HALF_DTYPES
-from apex.amp.masters import Master, mark_in_step, recorded_fingerprints, take_model_edits, write_to_model
+from apex.amp.masters import (
+    Master,
+    edited_in_model,
+    mark_in_step,
+    recorded_fingerprints,
+    take_model_edits,
+    with_model_edits,
+    write_to_model,
+)
 from apex.amp.model import masters_in, own_tensors
 from apex.amp.stash import temporary_masters
 
@@ -99,14 +107,17 @@ def _put_back(module: nn.Module, name: str, tensor: Tensor, stand_in: Tensor) ->
 @contextlib.contextmanager
 def _standing_in(tensor: Tensor, master: Master | None) -> Iterator[Tensor]:
     """Point the tensor's master at a stand-in. A tensor that has none becomes the stand-in's master."""
+    unedited = None
     if master is None:
         master = temporary_masters[tensor] = Master(tensor, tensor)
-    else:
-        take_model_edits([master])
-    earlier = master.fingerprint, master.seen_grad
+    elif edited_in_model([master]):  # as by an EMA swap, which the user will undo after the export
+        unedited = master.weight.data
+        master.weight.data = with_model_edits(master)
+    earlier_fingerprint = master.fingerprint
     values = master.weight.detach().to(tensor.device, torch.float32, copy=True)
-    master.param = nn.Parameter(values, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else values
-    master.seen_grad = None
+    _point_at(
+        master, nn.Parameter(values, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else values
+    )
     mark_in_step([master])
     at_entry = recorded_fingerprints([master])
     try:
@@ -117,7 +128,19 @@ def _standing_in(tensor: Tensor, master: Master | None) -> Iterator[Tensor]:
             changed = recorded_fingerprints([master]) != at_entry
             if master.param.requires_grad != tensor.requires_grad and tensor.is_leaf:
                 tensor.requires_grad_(master.param.requires_grad)
-            master.param, (master.fingerprint, master.seen_grad) = tensor, earlier
+            _point_at(master, tensor)
+            master.fingerprint = earlier_fingerprint
             if temporary_masters.pop(tensor, None) is None and changed:
                 write_to_model([master])
                 mark_in_step([master])
+            elif unedited is not None:
+                master.weight.data = unedited
+
+
+def _point_at(master: Master, param: Tensor) -> None:
+    """A gradient that waits for its step goes along, so that `model.zero_grad()` can still discard it."""
+    master.follow_cleared_grad()
+    if param is not master.weight and master.weight.grad is not None and master.param.grad is not None:
+        param.grad = master.param.grad.detach().to(param.dtype)
+    master.param = param
+    master.note_grad()

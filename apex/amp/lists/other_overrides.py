@@ -1,4 +1,4 @@
-"""The policy for torch.linalg, torch.special and torch.fft, by dotted name."""
+"""The policy for torch.linalg, torch.special, torch.fft and registered ops, by dotted name."""
 
 import torch
 
@@ -11,6 +11,9 @@ FP16_FUNCS = [
 FP32_FUNCS = [
     "special.softmax", "special.log_softmax", "special.logsumexp", "special.expm1", "special.erfinv",
     "linalg.norm", "linalg.vector_norm", "linalg.matrix_norm",
+    # Boxes need their digits. These exist once torchvision is imported.
+    "ops.torchvision.nms", "ops.torchvision.roi_align", "ops.torchvision.roi_pool",
+    "ops.torchvision.ps_roi_align", "ops.torchvision.ps_roi_pool", "ops.torchvision.deform_conv2d",
     # No 16-bit kernel
     "linalg.cholesky", "linalg.cholesky_ex", "linalg.det", "linalg.slogdet", "linalg.inv", "linalg.inv_ex",
     "linalg.pinv", "linalg.solve", "linalg.solve_ex", "linalg.solve_triangular", "linalg.lstsq", "linalg.svd",
@@ -21,5 +24,5 @@ FP32_FUNCS = [
 ]  # fmt: skip
 
 CASTS = [
-    "linalg.cross", "linalg.vecdot",
+    "linalg.cross", "linalg.vecdot", "sparse.mm", "sparse.addmm",
 ]  # fmt: skip

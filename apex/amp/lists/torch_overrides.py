@@ -33,7 +33,7 @@ CASTS = [
     "allclose",
     # Writes by index, which want one dtype
     "index_put", "index_add", "index_copy", "index_reduce", "scatter", "scatter_add", "scatter_reduce",
-    "masked_scatter",
+    "masked_scatter", "put",
 ]  # fmt: skip
 
 SEQUENCE_CASTS = [

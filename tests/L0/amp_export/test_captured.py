@@ -107,7 +107,7 @@ def test_a_sound_model_captures_nothing_and_stays_trainable(tracer):
         result = tracer(model, batch(0).requires_grad_())
     assert export.captured == []
     assert_matches(result(batch(1)), model(batch(1)))
-    assert result(batch(1)).requires_grad == (tracer is torch.jit.trace)
+    assert result(batch(1)).requires_grad == (tracer is TRACERS["jit.trace"])
 
 
 def test_strict_raises_the_text_of_the_warning_and_many_weights_are_one_line():
@@ -253,3 +253,23 @@ def test_the_warm_cache_of_autocast(cache_enabled):
     with torch.autocast("cpu"):
         expected = model(batch(1))
     assert_matches(traced(batch(1)), expected, torch.bfloat16)
+
+
+def test_tensors_that_are_returned_or_written_as_they_are():
+    class Direct(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.plain = torch.ones(2, requires_grad=True)
+            self.listed = [torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True)]
+
+        def forward(self, x):
+            with torch.no_grad():
+                self.listed[1].add_(1)
+            return x * 2, self.plain, self.listed[0]
+
+    model = Direct()
+    with amp.export_mode() as export:
+        traced = torch.jit.trace(model, batch(0), check_trace=False)
+    assert {entry.path for entry in export.captured} == {"self.plain", "self.listed[0]", "self.listed[1]"}
+    assert model.listed[1].tolist() == [1, 1]
+    assert_identical(traced(batch(1)), model(batch(1)))

@@ -59,7 +59,7 @@ class InsistsOnHalf(nn.Linear):
     def forward(self, x):
         with torch.autocast("cpu", torch.bfloat16):
             y = x @ self.weight.t()
-        return y.half() + super().forward(x).to(f16)
+        return y.half() + super().forward(x).to(f16).type(torch.HalfTensor)
 
 
 @any_tracer
@@ -269,3 +269,67 @@ def test_what_was_exported_stays_valid_after_exit(tmp_path):
     assert_identical(traced(batch(1)), expected)
     assert_identical(program.module()(batch(1)), first_layer)
     assert_matches(OnnxFile(onnx.load(tmp_path / "later.onnx"))(batch(1)), first_layer)
+
+
+def test_what_the_user_sets_between_two_traces_stays():
+    class Gain(nn.Dropout):
+        def forward(self, x):
+            self.last = x * self.gain
+            return super().forward(self.last)
+
+    model = nn.Sequential(Gain(0.5)).eval()
+    model[0].train().gain = 1.0
+    with amp.export_mode():
+        model.eval()
+        first = torch.jit.trace(model, batch(0))
+        model[0].gain, model[0].note = 10.0, "new"
+        second = torch.jit.trace(model, batch(0))
+    assert_identical((first(batch(1)), second(batch(1))), (batch(1), 10 * batch(1)))
+    assert model[0].note == "new" and not hasattr(model[0], "last")
+
+
+def test_fp32_of_a_copy_comes_from_its_masters():
+    twin = copy.deepcopy(set_up("O2")[0]).eval()
+    with amp.export_mode("fp32"):
+        traced = torch.jit.trace(twin, batch(0))
+    assert not half_dtypes(traced, batch(1))
+    assert_matches(traced(batch(1)), float32_twin(twin)(batch(1)))
+
+
+def test_weights_swapped_in_for_an_export_leave_the_masters_alone():
+    model, _ = set_up("O2", nn.Linear(8, 4))
+    before, own = snapshot(model), model.weight.data.clone()
+    model.weight.data.fill_(0.5)
+    assert model.state_dict()["weight"].eq(0.5).all()
+    with amp.export_mode("fp32"):
+        traced = torch.jit.trace(model, batch(0))
+    model.weight.data.copy_(own)
+    assert traced.weight.eq(0.5).all()
+    assert_identical(snapshot(model), before)
+
+
+@pytest.mark.parametrize("cleared_inside", [True, False])
+def test_zero_grad_on_the_other_side_of_the_block_discards(cleared_inside):
+    model, optimizer = set_up("O2", nn.Linear(8, 4))
+    before = snapshot(model)
+    if cleared_inside:
+        backward(loss_of(model, 0), optimizer)
+    with amp.export_mode("fp32"):
+        model.zero_grad() if cleared_inside else backward(loss_of(model, 0), optimizer)
+    if not cleared_inside:
+        model.zero_grad()
+    optimizer.step()
+    assert_identical(snapshot(model), before)
+
+
+def test_keep_fp32_covers_a_module_whose_parent_uses_its_weights():
+    attention, x = nn.MultiheadAttention(8, 2), batch(0)
+    with amp.export_mode("fp16", keep_fp32=[attention.out_proj]):
+        output = attention(x, x, x)[0]
+    assert_matches(output, attention(x, x, x)[0])
+
+
+def test_a_trace_with_a_kept_first_layer_runs_inside_the_block():
+    model, _ = set_up("O2", nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 4)))
+    with amp.export_mode(keep_fp32=[model[0]]):
+        assert_identical(torch.jit.trace(model, batch(0))(batch(1)), model(batch(1)))

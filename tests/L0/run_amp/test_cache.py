@@ -85,6 +85,14 @@ def test_writes_through_an_alias_that_was_kept(alias):
         assert_fresh(model)
 
 
+def test_an_alias_through_dlpack():
+    model = linear().requires_grad_(False)
+    kept = torch.from_dlpack(model.weight)
+    model(batch(0))
+    kept.data[3, 3] = 5
+    assert_fresh(model)
+
+
 def test_memory_that_numpy_owns():
     array = np.ones((40, 8), dtype=np.float32)
     model = linear()

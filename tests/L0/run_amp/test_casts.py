@@ -138,6 +138,10 @@ def test_fill_values_meant_for_float32_saturate(device):
     scores = torch.einsum("ij,kj->ik", x, x)
     assert scores.masked_fill(x > 0, -1e9).softmax(1).tolist() == [[0.5, 0.5]] * 2
     assert torch.where(x < 0, scores, -1e9).isfinite().all()
+    assert scores.masked_fill(x > 0, torch.tensor(-1e9)).isfinite().all()
+    assert torch.full_like(scores, -1e9).clamp(max=1e6).isfinite().all()
+    scores[x > 0] = -1e9
+    assert scores.isfinite().all()
     assert scores.masked_fill(x > 0, -math.inf).isinf().all()
 
 
@@ -288,3 +292,26 @@ def test_nothing_in_torch_is_replaced():
     with amp.export_mode("fp32"):
         for namespace, names in zip(namespaces, before, strict=True):
             assert all(vars(namespace)[name] is value for name, value in names.items())
+
+
+def test_a_recurrent_layer_of_another_model():
+    teacher = nn.Sequential(nn.Linear(8, 8), nn.GRU(8, 4))
+    x = torch.randn(3, 8)
+    expected = teacher(x)[0]
+    set_up("O1")
+    torch.testing.assert_close(teacher(x)[0], expected.half(), atol=2e-3, rtol=0)
+
+
+@pytest.mark.torchvision
+def test_boxes_with_half_scores():
+    from torchvision.ops import nms
+
+    set_up("O1")
+    boxes = torch.tensor([[0.0, 0, 9, 9], [0, 0, 9, 8], [20, 20, 30, 30]])
+    assert nms(boxes, torch.tensor([0.5, 0.9, 0.1]).half(), 0.5).tolist() == [1, 2]
+
+
+def test_the_branches_of_cond():
+    model, _ = set_up("O1", nn.Linear(8, 8))
+    hidden = model(torch.ones(8))
+    assert_identical(torch.cond(hidden.sum() < 99, model, lambda x: -model(x), (hidden,)), model(hidden))

@@ -151,3 +151,43 @@ def test_a_hand_made_scale_loss():
         return snapshot(model)
 
     assert_identical(run(True), run(False))
+
+
+def test_an_average_kept_through_state_dict_reaches_the_forward_pass():
+    model, _ = set_up("O2", nn.Linear(8, 4))
+    average = copy.deepcopy(model)
+    state = average.state_dict()
+    for value in (1.0, 2.0):
+        state["bias"].fill_(value)
+        assert average(torch.zeros(8)).tolist() == [value] * 4
+
+
+def test_a_weight_that_is_resized_later():
+    model, optimizer = set_up("O2", nn.Linear(8, 4, bias=False))
+    model.weight.data = torch.ones(5, 8).half()
+    train(model, optimizer, [0])
+    assert model.weight.shape == (5, 8) and model.weight.ne(1).any()
+    assert_identical(model.weight, model.state_dict()["weight"].half())
+
+
+def test_a_scripted_child_has_masters():
+    model = nn.Sequential(nn.Linear(8, 8), torch.jit.script(nn.Linear(8, 4)))
+    before = snapshot(model)
+    model, optimizer = set_up("O2", model)
+    train(model, optimizer, [0])
+    assert not torch.equal(model.state_dict()["1.weight"], before["1.weight"])
+    model.load_state_dict(before)
+    assert_identical(snapshot(model), before)
+
+
+def test_a_fused_step_that_the_user_has_wrapped():
+    model = nn.Linear(8, 4)
+    optimizer = FusedAdam(model.parameters())
+    plain_step = optimizer.step
+    optimizer.step = lambda: [
+        plain_step(),
+        *(p.data.clamp_(-0.125, 0.125) for p in amp.master_params(optimizer)),
+    ]
+    amp.initialize(model, optimizer, opt_level="O2", loss_scale=8)
+    train(model, optimizer, [0])
+    assert model.weight.abs().max() == 0.125

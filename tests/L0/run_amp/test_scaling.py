@@ -246,3 +246,16 @@ def test_a_fused_step_sees_the_gradients_that_any_other_would(meddle, device):
         return snapshot(model)
 
     torch.testing.assert_close(run(FusedAdam), run(torch.optim.Adam))
+
+
+@pytest.mark.parametrize("delays", [[False], [False, True]])
+@pytest.mark.parametrize("make_optimizer", [sgd, FusedAdam])
+@both_levels
+def test_the_models_zero_grad_drops_a_batch(level, make_optimizer, delays):
+    model, optimizer = set_up(level, nn.Linear(8, 4), make_optimizer)
+    before = snapshot(model)
+    for delay in delays:
+        backward(loss_of(model, 0), optimizer, delay_unscale=delay)
+    model.zero_grad()
+    optimizer.step()
+    assert_identical(snapshot(model), before)

@@ -36,6 +36,7 @@ def test_attributes_of_objects():
     torch.optim.lr_scheduler.StepLR(optimizer, 1)
     assert hasattr(optimizer.step, private.SCHEDULER_MARK)
     layer = nn.Linear(1, 1)
+    assert getattr(layer, private.COMPILED_CALL) is None
     assert private.uncompiled(torch.compile(layer)) is layer
 
 

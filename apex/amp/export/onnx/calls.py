@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils import _pytree as pytree
+
+from apex._torch_private import pytree
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,7 +16,7 @@ class Call:
     """`leaves` are in the order in which the exporters make graph inputs of them."""
 
     leaves: list[Any]
-    structure: pytree.TreeSpec
+    structure: Any
 
     @classmethod
     def of(cls, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Call":

@@ -18,7 +18,6 @@ from apex.amp.export.onnx.graph.values import give_own_node
 from apex.amp.export.wrappers import set_for_now
 
 ANY_SIZE = range(1, sys.maxsize)
-_COMPILED_CALL = "_compiled_call_impl"  # set by Module.compile()
 
 
 @dataclasses.dataclass
@@ -148,8 +147,8 @@ def _uncompiled_children(model: torch.nn.Module) -> Iterator[None]:
         for module in model.modules():
             if (inner := _torch_private.uncompiled(module)) is not module:
                 set_for_now(module, "forward", inner, undo)
-            elif getattr(module, _COMPILED_CALL, None) is not None:
-                set_for_now(module, _COMPILED_CALL, None, undo)
+            elif getattr(module, _torch_private.COMPILED_CALL, None) is not None:
+                set_for_now(module, _torch_private.COMPILED_CALL, None, undo)
         yield
 
 

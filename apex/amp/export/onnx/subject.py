@@ -100,6 +100,7 @@ def undoing_forward(model: torch.nn.Module) -> Iterator[None]:
     try:
         yield
     finally:
+        modules.note_changes(None)
         modules.restore()
         random_state.restore()
 
