@@ -49,10 +49,7 @@ mode = CastMode()
 def _call_under_dynamo(func: Any, args: Args, kwargs: Kwargs) -> Any:
     name = op_name(func)
     if name in _TAKE_FUNCTIONS:  # dynamo traces those inside this handler, where the mode is off
-        with_mode = (_torch_private.allow_side_effects, _with_mode)
-        args = tuple(
-            functools.partial(*with_mode, a) if i in _TAKE_FUNCTIONS[name] else a for i, a in enumerate(args)
-        )
+        args = tuple(_under_mode(arg) if i in _TAKE_FUNCTIONS[name] else arg for i, arg in enumerate(args))
         return func(*args, **kwargs)
     index = -1 if name in ("__get__", "__set__", "cpu") else _rule_index(func, table.revision)
     if index < 0 or (policy := scope.policy_in_force()) is None:
@@ -63,6 +60,10 @@ def _call_under_dynamo(func: Any, args: Args, kwargs: Kwargs) -> Any:
         # Dynamo does not look inside, where eager runs the softmax in float32.
         return result[0], result[1].float() if result[1].dtype is policy.dtype else result[1]
     return result
+
+
+def _under_mode(function: Callable[..., Any]) -> Callable[..., Any]:
+    return functools.partial(_torch_private.allow_side_effects, _with_mode, function)
 
 
 def _with_mode(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
