@@ -28,19 +28,19 @@ test-cpu-torch: $(CPU_VENV)/test.stamp
 
 $(VENV)/torch.stamp:
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/pip install --no-compile --upgrade pip setuptools wheel
-	$(VENV)/bin/pip install --no-compile ninja numpy "torch>=2.10"
+	$(VENV)/bin/pip install --upgrade pip setuptools wheel
+	$(VENV)/bin/pip install ninja numpy "torch>=2.10"
 	touch $@
 
 $(VENV)/demo.stamp $(VENV)/test.stamp: $(VENV)/%.stamp: $(VENV)/torch.stamp $(BUILD_INPUTS)
-	PATH="$(CURDIR)/$(VENV)/bin:$$PATH" $(VENV)/bin/pip install --no-compile --no-build-isolation -e ".[$*]"
+	PATH="$(CURDIR)/$(VENV)/bin:$$PATH" $(VENV)/bin/pip install --no-build-isolation -e ".[$*]"
 	touch $@
 
 $(CPU_VENV)/test.stamp: $(VENV)/test.stamp tests/clients/requirements.txt $(shell find apex -name '*.py')
 	rm -rf dist
 	PATH="$(CURDIR)/$(VENV)/bin:$$PATH" $(VENV)/bin/pip wheel --no-build-isolation --no-deps -w dist .
 	$(PYTHON) -m venv $(CPU_VENV)
-	$(CPU_VENV)/bin/pip install --no-compile torch==2.13.0 -r tests/clients/requirements.txt \
+	$(CPU_VENV)/bin/pip install torch==2.13.0 -r tests/clients/requirements.txt \
 		"$$(echo dist/*.whl)[demo]" hypothesis pytest pytest-xdist pyro-ppl
 	$(CPU_VENV)/bin/pip install --no-deps --force-reinstall dist/*.whl
 	touch $@

@@ -47,13 +47,20 @@ def compare_with_autocast(device: str, tokens: int) -> None:
     times = median_seconds({"amp": train, "autocast": train_peer}, rounds=7, warmup=1, device=device)
     print_row(f"training step, {tokens} tokens", times)
     ours.eval(), peer.eval()
+    cast_once, half_prompt = copy.deepcopy(peer).bfloat16(), prompt.bfloat16()
+    contenders = {
+        "amp": lambda: ours(prompt),
+        "autocast": infer_peer,
+        "no casts": wrap.installed(False)(lambda: cast_once(half_prompt)),
+    }
     with torch.no_grad():
-        times = median_seconds(
-            {"amp": lambda: ours(prompt), "autocast": infer_peer}, rounds=101, device=device
-        )
+        times = median_seconds(contenders, rounds=101, device=device)
     print_row("inference, 16 tokens", times)
+    print(
+        f"\nThe ceiling for inference, a model with no casts at all: {times['autocast'] / times['no casts']:.2f}x"
+    )
     cached = sum(copy.nbytes for copy in amp._amp_state.handle.cache.values())
-    print(f"\nCache: {cached / sum(p.nbytes for p in ours.parameters()):.3f} of the float32 weights")
+    print(f"Cache: {cached / sum(p.nbytes for p in ours.parameters()):.3f} of the float32 weights")
 
 
 def print_row(name: str, times: dict[str, float]) -> None:
