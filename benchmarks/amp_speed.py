@@ -56,9 +56,8 @@ def compare_with_autocast(device: str, tokens: int) -> None:
     with torch.no_grad():
         times = median_seconds(contenders, rounds=101, device=device)
     print_row("inference, 16 tokens", times)
-    print(
-        f"\nThe ceiling for inference, a model with no casts at all: {times['autocast'] / times['no casts']:.2f}x"
-    )
+    ceiling = times["autocast"] / times["no casts"]
+    print(f"\nThe ceiling for inference, a model with no casts at all: {ceiling:.2f}x")
     cached = sum(copy.nbytes for copy in amp._amp_state.handle.cache.values())
     print(f"Cache: {cached / sum(p.nbytes for p in ours.parameters()):.3f} of the float32 weights")
 
