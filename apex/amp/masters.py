@@ -100,17 +100,18 @@ def hand_out(master: Master) -> Tensor:
 
 
 def show_handed_out_edits() -> None:
-    """Before a forward pass: bring the model up to date with writes to a state dict's tensors."""
+    """Before a forward pass or an export: bring the model up to date with writes to a state dict's tensors."""
     if not _handed_out:
         return
-    written = [m for m, version in list(_handed_out.items()) if version != _torch_private.version(m.weight)]
-    take_model_edits(written)
-    write_to_model(written)
-    mark_in_step(written)
-    for master in list(_handed_out):
-        _handed_out[master] = _torch_private.version(master.weight)
-        if _torch_private.tensors_on(master.weight.untyped_storage()) == 1:
-            del _handed_out[master]
+    with _torch_private.without_function_modes():  # `export_mode` would overrule the dtypes
+        written = [m for m, seen in list(_handed_out.items()) if seen != _torch_private.version(m.weight)]
+        take_model_edits(written)
+        write_to_model(written)
+        mark_in_step(written)
+        for master in list(_handed_out):
+            _handed_out[master] = _torch_private.version(master.weight)
+            if _torch_private.tensors_on(master.weight.untyped_storage()) == 1:
+                del _handed_out[master]
 
 
 @torch.no_grad()

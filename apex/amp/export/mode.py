@@ -13,6 +13,7 @@ from apex.amp.export import precision as precisions
 from apex.amp.export import reach, watcher, wrappers
 from apex.amp.export.captured import CapturedTensor, summary
 from apex.amp.export.snapshots import RandomState, TrainingFlags
+from apex.amp.masters import show_handed_out_edits
 from apex.amp.state import process, thread, warn
 
 ModulesOrClasses = Iterable[nn.Module | type[nn.Module]] | nn.Module | type[nn.Module]
@@ -50,6 +51,7 @@ def export_mode(
 
 @contextlib.contextmanager
 def _export_mode(precision: str | None, kept: precisions.Kept, strict: bool) -> Iterator[Export]:
+    show_handed_out_edits()
     # Some repairs have to precede the tracer, which is the first to say what model it is about.
     models = list(dict.fromkeys([*reach.models_near(sys._getframe(2)), *process.models]))
     listener = watcher.Listener(TrainingFlags(models))

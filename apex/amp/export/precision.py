@@ -195,6 +195,8 @@ class _Float32Mode(TorchFunctionMode):
 
 
 def _in_float32(call: Any, func: Any, name: str, args: Any, kwargs: Any) -> Any:
+    if name == "view" and any(isinstance(arg, torch.dtype) for arg in (*args, *kwargs.values())):
+        return call(func, args, kwargs)  # it reads the same bits anew, so another dtype gives other numbers
     if name in ("half", "bfloat16") or (name == "type" and _HALF_TYPE_NAME.search(str(args[1:]))):
         func, args = Tensor.float, args[:1]
     receiver = args[:1] if casts.writes_in_place(name) else ()

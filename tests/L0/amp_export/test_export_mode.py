@@ -72,6 +72,33 @@ def test_fp32_overrules_the_models_own_casts(tracer):
     assert_matches(result(batch(1)), 2 * batch(1) @ model.weight.t() + model.bias)
 
 
+class PackedWeight(nn.Module):
+    def __init__(self, weight):
+        super().__init__()
+        self.register_buffer("packed", weight.half().view(torch.uint8))
+
+    def forward(self, x):
+        return x @ self.packed.view(f16).to(x.dtype)
+
+
+def test_fp32_leaves_a_view_of_the_same_bits_alone():
+    weight = torch.randn(8, 4)
+    with amp.export_mode("fp32"):
+        program = torch.export.export(PackedWeight(weight), (batch(0),))
+    assert_matches(program.module()(batch(1)), batch(1) @ weight.half().float())
+
+
+@pytest.mark.parametrize(("precision", "dtype"), [(None, f16), ("fp32", f32)])
+def test_a_write_to_a_state_dict_is_exported(precision, dtype):
+    model, _ = set_up("O2", nn.Linear(8, 4))
+    state = model.state_dict()
+    state["bias"].fill_(0.1)
+    with amp.export_mode(precision):
+        program = torch.export.export(model, (batch(0),))
+    assert_matches(program.module()(batch(1)), batch(1) @ state["weight"].t() + 0.1, dtype)
+    assert_identical(model.bias, torch.full((4,), 0.1).half())
+
+
 @any_tracer
 @pytest.mark.parametrize(("precision", "dtype"), [("fp16", f16), ("bf16", torch.bfloat16)])
 @pytest.mark.parametrize("level", [None, "O2", "O4"])
