@@ -14,6 +14,7 @@ constexpr int64_t kSummedChunk = 8192;  // short enough for float sums
 
 // One sequential read cannot keep memory busy, so a pass that reads one tensor walks several parts of it at once.
 constexpr int kReadStreams = 4;
+constexpr int kElementsAhead = 768;  // for prefetches
 
 struct Chunk {
   int64_t row, begin, end;
@@ -42,6 +43,12 @@ void for_each_chunk(const std::vector<Row>& rows, int64_t length, Run run, Colle
 template <class Op, class V, int N>
 APEX_INLINE void run_vectors(const Op& op, const Row& row, int64_t index, Tally<V> (&tallies)[N]) {
   V values[Op::kSlots][N] = {};
+  APEX_UNROLL
+  for (int s = 0; s < Op::kSlots; ++s) {  // outputs too: a write has to fetch its cache line first
+    const int bytes = element_bytes(row.slots[s].dtype);
+    if (kWidth<V> > 1 && row.slots[s].present())
+      prefetch(row.slots[s].at(index), kElementsAhead * bytes, N * kWidth<V> * bytes);
+  }
   APEX_UNROLL
   for (int s = 0; s < Op::kReads; ++s) load(row.slots[s], index, values[s]);
   APEX_UNROLL
@@ -157,7 +164,9 @@ uint64_t hash_chunk(const uint16_t* elements, int64_t index, int64_t end) {
   for (const int64_t stop = index + part; index < stop; index += kStep) {
     APEX_UNROLL
     for (int stream = 0; stream < kReadStreams; ++stream) {
-      const Longs mixed = Longs(mix_word(read<Words>(elements + index + stream * part), keys[stream]));
+      const uint16_t* next = elements + index + stream * part;
+      prefetch(next, kElementsAhead * sizeof(*next), sizeof(Words));
+      const Longs mixed = Longs(mix_word(read<Words>(next), keys[stream]));
       sums += square_low_halves(mixed) + square_low_halves(mixed >> 32);
       keys[stream] += kLanes * kPositionStep;
     }
