@@ -44,20 +44,26 @@ def compare_with_autocast(device: str, tokens: int) -> None:
         with torch.autocast(device, torch.bfloat16):
             peer(prompt)
 
-    times = median_seconds({"amp": train, "autocast": train_peer}, rounds=7, warmup=1, device=device)
-    print_row(f"training step, {tokens} tokens", times)
-    ours.eval(), peer.eval()
-    cast_once, half_prompt = copy.deepcopy(peer).bfloat16(), prompt.bfloat16()
+    @torch.no_grad()
+    def time_inference(name: str) -> float:
+        ours.eval(), peer.eval()
+        times = median_seconds(contenders, rounds=201, device=device)
+        print_row(f"inference, 16 tokens, {name}", times)
+        ours.train(), peer.train()
+        return times["autocast"] / times["no casts"]
+
+    cast_once, half_prompt = copy.deepcopy(peer).eval().bfloat16(), prompt.bfloat16()
     contenders = {
         "amp": lambda: ours(prompt),
         "autocast": infer_peer,
         "no casts": wrap.installed(False)(lambda: cast_once(half_prompt)),
     }
-    with torch.no_grad():
-        times = median_seconds(contenders, rounds=101, device=device)
-    print_row("inference, 16 tokens", times)
-    ceiling = times["autocast"] / times["no casts"]
-    print(f"\nThe ceiling for inference, a model with no casts at all: {ceiling:.2f}x")
+    # Until it has freed larger blocks, glibc hands autocast's copies back to the system after every call.
+    ceilings = [time_inference("in a new process")]
+    times = median_seconds({"amp": train, "autocast": train_peer}, device=device)
+    print_row(f"training step, {tokens} tokens", times)
+    ceilings.append(time_inference("after training"))
+    print("\nThe ceilings for inference, a model with no casts at all: {:.2f}x and {:.2f}x".format(*ceilings))
     cached = sum(copy.nbytes for copy in amp._amp_state.handle.cache.values())
     print(f"Cache: {cached / sum(p.nbytes for p in ours.parameters()):.3f} of the float32 weights")
 
