@@ -100,7 +100,7 @@ def hand_out(master: Master) -> Tensor:
 
 
 def show_handed_out_edits() -> None:
-    """Before a forward pass or an export: bring the model up to date with writes to a state dict's tensors."""
+    """Before a forward pass or an export: show the model any writes to a state dict's tensors."""
     if not _handed_out:
         return
     with _torch_private.without_function_modes():  # `export_mode` would overrule the dtypes

@@ -23,11 +23,14 @@ class RandomState:
     """The global generators of torch, CUDA, Python and numpy."""
 
     def __init__(self) -> None:
-        self.cpu = torch.get_rng_state()
-        self.cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+        self.read_torch()
         self.python = random.getstate()
         self.numpy_random = sys.modules.get("numpy.random")
         self.numpy = self.numpy_random and self.numpy_random.get_state()
+
+    def read_torch(self) -> None:
+        self.cpu = torch.get_rng_state()
+        self.cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
 
     def is_current(self) -> bool:
         now = RandomState()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -30,6 +31,7 @@ _TRACERS = tuple(
         "utils/tensorboard/_pytorch_graph.py",
     )
 )
+_EXPORTERS = "torch.", "onnxscript.", "onnx_ir."
 _SWITCH_TO_EVAL = os.path.join(_TORCH, "onnx"), os.path.join(_TORCH, "utils", "tensorboard")
 
 
@@ -42,7 +44,8 @@ def running_tracer() -> FrameType | None:
     """The frame of the outermost call of a tracer or exporter in this thread."""
     found, frame = None, sys._getframe(1)
     while frame is not None:
-        if _is_tracer(frame.f_code.co_filename):
+        # A generator is one of torch's context managers, and `Trace.is_running` would close it.
+        if _is_tracer(frame.f_code.co_filename) and not frame.f_code.co_flags & inspect.CO_GENERATOR:
             found = frame
         frame = frame.f_back  # type: ignore[assignment]
     return found
@@ -68,13 +71,22 @@ class Trace:
         self.resets_training_flags = frame.f_code.co_filename.startswith(_SWITCH_TO_EVAL)
         self._constants: dict[Tensor, Tensor] = {}
         self._unreported: dict[Tensor, Any] = {}  # constants made ahead of use, with their graph values
+        self._model_has_run = False  # since the latest look at Python's and numpy's generators
         self.modules = ModuleStates()
         with unobserved():
-            self._random = self._latest_random = RandomState()
+            self._random, self._latest_random = RandomState(), RandomState()
             self._traced, owners = _modules_given_to(frame)
         self._roots = [*self._traced, *owners]
         for module in self._roots:
             self.save(module)
+
+    def is_running(self) -> bool:
+        """Without a walk up the stack: only the frame of a finished call can be cleared."""
+        try:
+            self.frame.clear()
+        except RuntimeError:
+            return True
+        return False
 
     @property
     def is_strict_export(self) -> bool:
@@ -87,10 +99,15 @@ class Trace:
             with unobserved():
                 self.modules.add(module)
 
-    def note_changes(self, called: nn.Module | None = None) -> None:
+    def note_changes(self, called: nn.Module | None = None, op_frame: FrameType | None = None) -> None:
         """The end of a trace shows only at the next op. What the user sets before that must not be undone."""
         self.modules.note_changes(self._roots if called is None else called.modules())
-        self._latest_random = RandomState()
+        # An exporter runs thousands of ops of its own, and numpy's state is slow to read.
+        by_exporter = op_frame is not None and op_frame.f_globals.get("__name__", "").startswith(_EXPORTERS)
+        if by_exporter and not self._model_has_run:
+            self._latest_random.read_torch()
+        else:
+            self._latest_random, self._model_has_run = RandomState(), not by_exporter
 
     def undo(self, interrupted: bool) -> None:
         with unobserved():

@@ -50,7 +50,8 @@ class Watcher(TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling():
             return func(*args, **kwargs)
-        call = relay_from(intercepted_frame())
+        frame = intercepted_frame()
+        call = relay_from(frame)
         if (trace := self._current_trace()) is None:
             if func in _BACKWARD:
                 for listener in self.listeners:
@@ -84,17 +85,15 @@ class Watcher(TorchFunctionMode):
             if name == "__get__" and torch.jit.is_tracing():
                 trace.report_constants(args, only_if_used=True)
             if not self._in_traced_module:
-                trace.note_changes()
+                trace.note_changes(op_frame=frame)
 
     @property
     def _in_traced_module(self) -> bool:
         return len(self._calls) > self._calls_outside_trace
 
     def _current_trace(self) -> Trace | None:
-        frame = running_tracer()
-        if self._trace is not None and self._trace.frame is not frame:
-            self.end_trace()
-        if self._trace is None and frame is not None:
+        self.end_trace()
+        if self._trace is None and (frame := running_tracer()) is not None:
             self._trace, self._calls_outside_trace = Trace(frame, self._report), len(self._calls)
             if self._trace.is_strict_export:
                 precision.refuse_kept_modules("torch.export.export(strict=True)", "Pass strict=False.")
@@ -105,7 +104,7 @@ class Watcher(TorchFunctionMode):
 
     def end_trace(self) -> None:
         """Undo the latest trace, unless it is still running: a model may enter `export_mode` itself."""
-        if (trace := self._trace) is not None and trace.frame is not running_tracer():
+        if (trace := self._trace) is not None and not trace.is_running():
             self._trace = None
             self._after_trace.close()
             interrupted = self._in_traced_module
