@@ -126,6 +126,14 @@ def resident_bytes() -> int:
     return total
 
 
+def idle_bytes(subject: Subject) -> int:
+    """With the exporter imported, and the weights read in: they may be mapped from a file."""
+    torch.onnx.export(torch.nn.Linear(2, 2).eval(), (torch.ones(2, 2),), verbose=False)
+    for parameter in subject.model.parameters():
+        parameter.detach().sum()
+    return resident_bytes()
+
+
 @contextlib.contextmanager
 def watching_memory() -> Iterator[list[int]]:
     readings, done = [resident_bytes()], threading.Event()
@@ -151,11 +159,9 @@ def measure(name: str, peers: list[str], rounds: int) -> dict[str, dict[str, Any
         paths = {route: Path(folder, str(i), "model.onnx") for i, route in enumerate(["fp32", OURS, *peers])}
         for path in paths.values():
             path.parent.mkdir()
-        torch.onnx.export(
-            torch.nn.Linear(2, 2).eval(), (torch.ones(2, 2),), verbose=False
-        )  # imports the exporter
-        idle = resident_bytes()
         subject = onnx_models.load(name)
+        weights = sum(parameter.nbytes for parameter in subject.model.parameters())
+        idle = idle_bytes(subject) - weights
 
         def ours() -> None:
             export_onnx(subject.model, subject.example, paths[OURS], **options(subject))
@@ -166,7 +172,6 @@ def measure(name: str, peers: list[str], rounds: int) -> dict[str, dict[str, Any
         seconds = median_seconds(contenders, rounds=rounds, warmup=0) if rounds else {}
         if not rounds:
             contenders["fp32"]()
-        weights = sum(parameter.nbytes for parameter in subject.model.parameters())
         results = {OURS: judge(subject, paths["fp32"], paths[OURS])}
         results[OURS] |= {"weights": weights, "memory": (max(readings) - idle) / weights, "seconds": seconds}
         for route in peers:
@@ -234,7 +239,7 @@ def main() -> None:
         memory = f"{ours['memory']:.2f}x" if ours["weights"] > 200e6 else ""
         costs.append([name, f"{ours['weights'] / 1e6:.0f} MB", *times, memory])
     print_table(*costs)
-    print("Memory counts the model itself and the child process; it is shown for models over 200 MB.")
+    print("Memory, for models over 200 MB, counts the weights and the child process, but no imports.")
 
 
 if __name__ == "__main__":
