@@ -16,6 +16,7 @@ from L0.amp_onnx.checks import (
     error,
     mlp,
     quick_export,
+    run_onnxruntime,
     run_reference,
     scaled,
     stored,
@@ -182,3 +183,12 @@ def test_flan_t5_small(path, real_worker):
     (actual,) = run_reference(path, unseen["input_ids"], unseen["attention_mask"])
     assert error(actual, model(**unseen).last_hidden_state) <= 2e-2
     assert_well_formed(path)
+
+
+def test_a_noise_schedule_is_exact_at_steps_that_no_sample_takes(path, dynamo):
+    model = Net(lambda m, x, t: m.layer(x) / (1 - m.alphas[t]).sqrt(), layer=nn.Linear(64, 64))
+    model.register_buffer("alphas", torch.cumprod(1 - torch.linspace(1e-4, 0.02, 1000), 0))
+    report = export_onnx(model, (torch.randn(1, 64), torch.tensor([500])), path, dynamo=dynamo)
+    assert list(report.fp32_weights) == ["alphas"]
+    last_step = torch.randn(1, 64), torch.tensor([0])
+    assert error(run_onnxruntime(path, *last_step)[0], model(*last_step)) < 2e-3

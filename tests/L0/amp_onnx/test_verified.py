@@ -1,8 +1,11 @@
 """What verification catches, and what it admits that it cannot check."""
 
+import collections
+import dataclasses
 import json
 import os
 import sys
+import types
 
 import pytest
 import torch
@@ -66,8 +69,69 @@ def test_an_input_that_became_a_constant_is_caught(path, example):
 def test_a_size_fixed_by_tracing_is_caught_at_the_second_size(path, forward):
     model = Net(forward, layer=nn.Linear(8, 8))
     assert quick_export(model, torch.randn(4, 8), path).verified
-    with pytest.raises(VerificationError, match=r"shape \(3, 8\)"):
+    with pytest.raises(VerificationError, match=r"shape \(2, 8\)"):
         quick_export(model, torch.randn(4, 8), path, **BATCH)
+
+
+def test_a_size_fixed_by_tracing_is_caught_on_a_long_axis(path):
+    model = Net(lambda m, x: m.layer(x).sum(0) / len(x), layer=nn.Linear(8, 8))
+    with pytest.raises(VerificationError, match="Precision is not the cause"):
+        quick_export(model, torch.randn(500, 8), path, **BATCH)
+
+
+@pytest.mark.parametrize("fill", [-1e4, -1e9, torch.finfo().min, -torch.inf])
+def test_masked_logits_hide_no_error(path, fill):
+    mask = torch.arange(8) > 5
+    sound = Net(lambda m, x: m.layer(x).masked_fill(mask, fill), layer=nn.Linear(8, 8))
+    assert 1e-5 < quick_export(sound, torch.randn(4, 8), path, **BATCH).errors["output_0"] < 2e-3
+    faulty = Net(lambda m, x: (m.layer(x) * len(x)).masked_fill(mask, fill), layer=nn.Linear(8, 8))
+    with pytest.raises(VerificationError, match="Precision is not the cause"):
+        quick_export(faulty, torch.randn(4, 8), path, **BATCH)
+
+
+@dataclasses.dataclass
+class Condition:
+    embedding: torch.Tensor
+
+
+@pytest.mark.parametrize("holder", [Condition, collections.UserDict, types.SimpleNamespace])
+def test_an_input_that_torch_cannot_see_is_refused(path, holder):
+    model = Net(lambda m, x, condition: m.layer(x), layer=nn.Linear(8, 8))
+    with pytest.raises(TypeError, match="embedding.* would become a constant"):
+        quick_export(model, (torch.randn(4, 8), holder(embedding=torch.randn(4, 8)), {}), path)
+
+
+def test_a_model_that_gives_only_nan_is_unverified(path):
+    model = scaled(nn.Linear(8, 8), torch.nan)
+    with pytest.warns(UserWarning, match="only NaN"):
+        assert not quick_export(model, torch.randn(4, 8), path).verified
+
+
+def test_the_example_again_is_no_unseen_input(path):
+    example = torch.randn(4, 8)
+
+    def forward(m, x):
+        assert torch.equal(x, example)
+        return m.layer(x)
+
+    with pytest.warns(UserWarning, match="refused every made-up input"):
+        assert not quick_export(
+            Net(forward, layer=nn.Linear(8, 8)), example, path, samples=[example]
+        ).verified
+
+
+def test_a_ranking_of_close_scores_is_named_as_the_cause(path):
+    model = Net(lambda m, x: m.layer(x).flatten().topk(2000).indices, layer=nn.Linear(64, 64))
+    with pytest.raises(VerificationError, match="passes through TopK"):
+        quick_export(model, torch.randn(64, 64), path)
+
+
+def test_an_opset_is_delivered_or_its_absence_told(path):
+    model, x = nn.LayerNorm(8), torch.randn(4, 8)
+    with pytest.raises(ValueError, match="opset_version must be"):
+        export_onnx(model, x, path, opset_version=99)
+    with pytest.warns(UserWarning, match="could not convert to opset 13"):
+        export_onnx(model, x, path, opset_version=13)
 
 
 def test_the_second_size_respects_declared_limits(path):

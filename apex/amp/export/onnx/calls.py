@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from apex._torch_private import pytree
+from apex.amp.export import reach
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +30,9 @@ class Call:
 
     def replacing(self, leaves: Mapping[int, Any]) -> "Call":
         return Call([leaves.get(index, leaf) for index, leaf in enumerate(self.leaves)], self.structure)
+
+    def differs_from(self, other: "Call") -> bool:
+        return not all(torch.equal(tensor, other.leaves[index]) for index, tensor in self.tensors.items())
 
     def copy(self) -> "Call":
         """A model may write to its inputs, and an exporter merges inputs that are one tensor."""
@@ -70,10 +74,23 @@ def example_call(
             f"A TorchScript module is exported by position: give {following}, not {list(kwargs)}."
         )
     call = Call.of(args, kwargs)
-    for leaf in call.leaves:
-        if isinstance(leaf, np.ndarray):
-            raise TypeError("args hold a numpy array, which would become a constant: use torch.from_numpy.")
+    for name, leaf in zip(call.leaf_names(model), call.leaves, strict=True):
+        _refuse_hidden_data(name, leaf)
     return call
+
+
+def _refuse_hidden_data(name: str, leaf: Any) -> None:
+    if isinstance(leaf, np.ndarray):
+        raise TypeError("args hold a numpy array, which would become a constant: use torch.from_numpy.")
+    if isinstance(leaf, torch.Tensor) or callable(leaf):
+        return
+    for step in reach.search([(name, leaf)], frozenset(), 1000, set(), stop_at=torch.nn.Module):
+        if isinstance(step.value, torch.Tensor):
+            raise TypeError(
+                f"{step.path} would become a constant, as torch does not look for inputs inside a "
+                f"{type(leaf).__name__}. Pass tensors in tuples, lists and plain dicts, as in dict(batch), "
+                "or register a dataclass with torch.export.register_dataclass."
+            )
 
 
 def sample_calls(example: Call, samples: Iterable[Any]) -> list[Call]:

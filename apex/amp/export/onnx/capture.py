@@ -123,6 +123,8 @@ def capture_with_torchscript(
     graph.inputs.extend(inputs)
     if not is_scripted:
         _drop_wrapper_from_names(graph)
+        named = list(options.get("output_names") or ())  # the rest are called after the wrapper's variables
+        _name_outputs(graph, [*named, *(f"output_{i}" for i in range(len(named), len(graph.outputs)))])
     leaves = dict(zip(names, fed, strict=True))
     if unknown := [value.name for value in inputs if value.name not in leaves]:
         raise ValueError(f"The exported graph has inputs that args do not give: {unknown}. Add them to args.")

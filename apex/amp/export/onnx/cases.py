@@ -32,6 +32,7 @@ class Cases:
         }
         self.samples = [self._case("the example input", example, results)]
         self._needs_second_size = any(self._axes.values())
+        self._has_second_input = False
         if (count := len(capture.model.graph.outputs)) != len(self._outputs):
             raise ValueError(
                 f"The model returns {len(self._outputs)} values, but the graph has {count} outputs. "
@@ -43,6 +44,7 @@ class Cases:
             label = f"samples[{number}]"
             require_dynamic(label, call, self._example, self._axes)
             self.samples.append(self._case(label, call, run_eagerly(self._model, call)))
+        self._has_second_input = any(call.differs_from(self._example) for call in calls)
         # Real inputs know better than made-up ones which sizes the model is for.
         self._needs_second_size &= not all(
             any(call.leaves[index].shape[axis] != self._example.leaves[index].shape[axis] for call in calls)
@@ -65,7 +67,7 @@ class Cases:
             if self._needs_second_size and not is_resized:
                 return case, unverified("the model refused every second size tried; pass one in `samples`")
             return case, PASSED
-        if not self._example.tensors or (len(self.samples) > 1 and not self._needs_second_size):
+        if not self._example.tensors or (self._has_second_input and not self._needs_second_size):
             return None, PASSED
         return None, unverified("the model refused every made-up input; pass real ones in `samples`")
 

@@ -57,6 +57,13 @@ def choose_precision(precision: str | None, given: torch.nn.Module, model: torch
     return precision
 
 
+def _check_opset(opset: object) -> None:
+    from onnx.defs import onnx_opset_version
+
+    if opset is not None and not (isinstance(opset, int) and 7 <= opset <= onnx_opset_version()):
+        raise ValueError(f"opset_version must be an int from 7 to {onnx_opset_version()}, not {opset!r}.")
+
+
 def exporter_options(model: torch.nn.Module, precision: str, given: dict[str, Any]) -> dict[str, Any]:
     """`given`, checked and with `dynamo` decided."""
     known = inspect.signature(torch.onnx.export).parameters
@@ -66,6 +73,7 @@ def exporter_options(model: torch.nn.Module, precision: str, given: dict[str, An
         raise ValueError("export_params=False leaves no weights to shrink or verify: use torch.onnx.export.")
     if given.get("training", torch.onnx.TrainingMode.EVAL) != torch.onnx.TrainingMode.EVAL:
         raise ValueError("export_onnx exports in eval mode: drop `training`, or use torch.onnx.export.")
+    _check_opset(given.get("opset_version"))
     is_scripted = isinstance(model, torch.jit.ScriptModule)
     options = {"dynamo": not is_scripted} | given
     if options["dynamo"] and is_scripted:

@@ -20,24 +20,28 @@ def candidates(example: Call, axes: DynamicAxes, seed: int) -> Iterator[tuple[Ca
     """Inputs, each with whether it has a second size."""
     for sized in (*_resized(example, axes), example):
         for varied in _varied(sized, torch.Generator().manual_seed(seed), shift=1 + seed):
-            if sized is not example or _differs(varied, example):
+            if sized is not example or varied.differs_from(example):
                 yield varied, sized is not example
-
-
-def _differs(first: Call, second: Call) -> bool:
-    return not all(torch.equal(tensor, second.leaves[index]) for index, tensor in first.tensors.items())
 
 
 def _resized(example: Call, axes: DynamicAxes) -> Iterator[Call]:
     """Axes of equal size stay equal. Smaller comes first: it is cheaper, and within any position table."""
     largest_integers = [int(t.max()) for t in example.tensors.values() if _is_integer(t) and t.numel()]
 
-    def step(size: int) -> int:
+    def step(size: int, *, far: bool) -> int:
         stride = 32 if size % 32 == 0 and size > 32 else 1
-        is_indexed = any(size - stride <= value <= size for value in largest_integers)
-        return size - stride if size > 2 and not is_indexed else size + stride
+        smaller = max(size // (2 * stride) * stride, 2) if far else size - stride
+        is_indexed = any(smaller <= value <= size for value in largest_integers)
+        if size > 2 and not is_indexed:
+            return smaller
+        return step(size, far=False) if far else size + stride
 
-    rules: list[Callable[[int], int]] = [step, lambda size: 2 * size, lambda size: max(size // 2, 1)]
+    rules: list[Callable[[int], int]] = [
+        lambda size: step(size, far=True),  # one step away, a size that tracing fixed errs too little to show
+        lambda size: step(size, far=False),
+        lambda size: 2 * size,
+        lambda size: max(size // 2, 1),
+    ]
     everything = [(index, axis) for index in axes for axis in axes[index]]
     by_size = {example.leaves[index].shape[axis] for index, axis in everything}
     subsets = [

@@ -122,6 +122,8 @@ class _Build:
         outcome.checks["rounded run"] = PASSED
         if judge.random_outputs:
             outcome.checks["rounded run"] = unverified(f"random outputs {sorted(judge.random_outputs)}")
+        if judge.nan_outputs:
+            outcome.checks["rounded run"] = unverified(f"the model gives only NaN in {judge.nan_outputs}")
         if self._cannot_run:
             outcome.checks["rounded run"] = unverified(self._cannot_run)
 

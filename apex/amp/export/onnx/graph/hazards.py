@@ -8,6 +8,7 @@ Rules, from the most telling reason to the least:
 - it is a norm whose squares overflow;
 - no sample reaches it, so nothing is known of its range;
 - it is a matrix product that the opset does not have in 16 bits;
+- it reads a schedule, whose unsampled entries may be the ones that rounding ruins;
 - it feeds an angle, a coordinate or a logarithm, or is fragile by nature (see ops.py).
 """
 
@@ -38,6 +39,7 @@ _SPIKE_HEADROOM = 4  # a spike is estimated for one neuron, and several may fire
 # A constant this small that is no weight costs nothing to keep in the type of whichever node reads it.
 _LITERAL_SIZE = 256
 _FREQUENCY_TABLE_SIZE = 1024
+_SCHEDULE_SIZE = 16_384
 _HAVE_BIAS = ops.NORMS | {"BatchNormalization", "Conv", "ConvTranspose", "Gemm"}
 
 
@@ -149,7 +151,12 @@ def _feeding_exact_inputs(model: ir.Model, ranges: Ranges, hazards: Hazards) -> 
         return not is_dense(node) and op_of(node) not in ops.BOUNDED and is_float32(node.outputs[0])
 
     feeders: dict[ir.Node, str] = {}
+    has_tables = any(map(_looked_up_numbers, model.graph.all_nodes()))
     for reader in model.graph.all_nodes():
+        if has_tables and (op := op_of(reader)) in ops.STEEP_INPUT:
+            for node in upstream([inputs_of(reader)[ops.STEEP_INPUT[op]]], through=through):
+                if table := _looked_up_numbers(node):
+                    hazards.constants.setdefault(table, f"feeds {op}")
         if (op := op_of(reader)) not in ops.EXACT_INPUT:
             continue
         source = inputs_of(reader)[ops.EXACT_INPUT[op]]
@@ -161,3 +168,12 @@ def _feeding_exact_inputs(model: ir.Model, ranges: Ranges, hazards: Hazards) -> 
                 if is_float32(value) and tensor is not None and tensor.size <= _FREQUENCY_TABLE_SIZE:
                     hazards.constants.setdefault(name_of(value), "sets an angle")
     return feeders
+
+
+def _looked_up_numbers(node: ir.Node) -> str | None:
+    """The name of the table, if the node picks single numbers from one, as from a diffusion schedule."""
+    if not op_of(node).startswith("Gather") or not is_float32(table := inputs_of(node)[0]):
+        return None
+    tensor = table.const_value
+    is_list = tensor is not None and tensor.size == max(tensor.shape.numpy(), default=0) <= _SCHEDULE_SIZE
+    return name_of(table) if is_list else None

@@ -13,10 +13,12 @@ from apex.amp.export.onnx.graph.compare import error_of
 from apex.amp.export.onnx.graph.job import Case, Job
 from apex.amp.export.onnx.graph.kernels import Kernels, NoKernelError, RunError
 from apex.amp.export.onnx.graph.runner import Observer, run_graph
-from apex.amp.export.onnx.graph.values import inputs_of, name_of, op_of, upstream
+from apex.amp.export.onnx.graph.values import inputs_of, name_of, op_of, peak_of, upstream
 
 _SKETCH_SIZE = 4096
 _FP32_ADVICE = "Even the fp32 graph differs this much: raise `tolerance`."
+_NOISE = 1e-5
+_NOISE_ADVICE = "It is all but zero, so rounding noise is its whole size: leave it out, or pass other inputs."
 _TRACING_ADVICE = (
     "Precision is not the cause: the fp32 graph does the same. Tracing has probably fixed a size, a branch "
     "or a Python number at its value for the example; torch's TracerWarnings point at such lines. "
@@ -31,6 +33,8 @@ class Judge:
         self._kernels = Kernels(fp32.opset_imports, fp32.ir_version)
         self.outputs = [name_of(value) for value in fp32.graph.outputs]
         self.random_outputs = {name_of(value) for value in fp32.graph.outputs if _is_random(value)}
+        by_output = zip(self.outputs, *(case.expected for case in job.samples), strict=True)
+        self.nan_outputs = [name for name, *arrays in by_output if all(map(_is_all_nan, arrays))]
 
     def compare(self, actual: Sequence[Any], case: Case) -> dict[str, float]:
         """The error of each output that does not depend on random numbers."""
@@ -56,11 +60,13 @@ class Judge:
             raise self._failure(message, error.node, _TRACING_ADVICE) from None
         output = max(errors, key=errors.__getitem__)
         index = self.outputs.index(output)
-        message = self._excess(output, errors[output], case)
-        if (shape := getattr(actual[index], "shape", None)) != case.expected[index].shape:
-            wanted = case.expected[index].shape
-            message = f"On {case.label}, output {output!r} has shape {shape}, not {wanted}."
+        message, expected = self._excess(output, errors[output], case), case.expected[index]
         advice = _TRACING_ADVICE if errors[output] > 1e-4 else _FP32_ADVICE
+        if (shape := getattr(actual[index], "shape", None)) != expected.shape:
+            message = f"On {case.label}, output {output!r} has shape {shape}, not {expected.shape}."
+        elif expected.dtype.kind == "f" and max(peak_of(expected), peak_of(actual[index])) < _NOISE:
+            advice = _NOISE_ADVICE
+        advice += _selection_advice(self._fp32.graph.outputs[index])
         raise self._failure(message, self._fp32.graph.outputs[index].producer(), advice, output)
 
     def blame_rounding(self, model: ir.Model, case: Case, errors: dict[str, float]) -> VerificationError:
@@ -81,6 +87,7 @@ class Judge:
             f"Keeping more arithmetic in fp32 does not help enough with {self._job.precision} weights. "
             'Raise `tolerance`, or pass precision="fp32".'
         )
+        advice += _selection_advice(value)
         node = next(strays, value.producer())
         return self._failure(self._excess(output, errors[output], case), node, advice, output)
 
@@ -96,6 +103,8 @@ class Judge:
         return sketches
 
     def _excess(self, output: str, error: float, case: Case) -> str:
+        if error == math.inf:
+            return f"On {case.label}, output {output!r} differs from the fp32 model in shape, inf or NaN."
         return (
             f"On {case.label}, output {output!r} differs from the fp32 model by {error:.2g}, "
             f"and the tolerance is {self._job.tolerance:g}."
@@ -114,6 +123,20 @@ class Judge:
 
 def worst(errors: dict[str, float]) -> float:
     return max(errors.values(), default=0.0)
+
+
+def _is_all_nan(array: np.ndarray) -> bool:
+    return array.dtype.kind == "f" and array.size > 0 and bool(np.isnan(array).all())
+
+
+def _selection_advice(output: ir.Value) -> str:
+    found = {op_of(node) for node in upstream([output], through=lambda node: True)} & ops.SELECTIONS
+    if not found:
+        return ""
+    return (
+        f" This output passes through {min(found)}, where any rounding can reorder close scores. Export the "
+        "model without that step, or pass verify=False and judge the file by your own metric."
+    )
 
 
 def _is_random(value: ir.Value) -> bool:

@@ -48,6 +48,11 @@ FRAGILE = {
 # Inputs that are wrong after any rounding once they are large (angles, coordinates) or tiny (Log).
 EXACT_INPUT = {"Cos": 0, "Sin": 0, "Log": 0, "GridSample": 1}
 
+# Inputs in which a value next to 1 or 0 matters, as in 1 / sqrt(1 - alpha).
+STEEP_INPUT = {"Div": 1, "Log": 0, "Reciprocal": 0, "Sqrt": 0}
+
+SELECTIONS = frozenset({"NonMaxSuppression", "TopK"})
+
 # Settings that ONNX allows in 16 bits, but that are not data.
 SETTINGS = {"Dropout": (1,), "Resize": (1, 2), "Upsample": (1,)}
 
