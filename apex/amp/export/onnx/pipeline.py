@@ -69,10 +69,9 @@ def _export_fp32(request: Request, scratch: Path, file_name: str) -> tuple[Job, 
         else:
             capture = capture_with_torchscript(model, example, options, results, traced)
     graph = capture.model
-    if (opset := graph.opset_imports.get("")) != (options.get("opset_version") or opset):
-        message = (
-            f"export_onnx: torch could not convert to opset {options['opset_version']}, and wrote {opset}."
-        )
+    asked, written = options.get("opset_version"), graph.opset_imports.get("")
+    if asked and written != asked:
+        message = f"export_onnx: torch could not convert to opset {asked}, and wrote {written}."
         warnings.warn(f"{message} dynamo=False reaches older opsets.", stacklevel=4)
     state: dict[str, torch.Tensor] = {
         **dict(model.named_parameters(remove_duplicate=False)),

@@ -2,13 +2,12 @@
 
 Rules, from the most telling reason to the least:
 - the caller asked for the node's module;
-- it reads a constant that does not fit (a mask of finfo.min, an epsilon);
+- it reads a constant that does not fit (a mask of finfo.min, an epsilon), or a schedule;
 - on the samples a value comes within HEADROOM of overflow, or is wholly subnormal;
 - its weights let a rare input overflow it (see spikes.py);
 - it is a norm whose squares overflow;
 - no sample reaches it, so nothing is known of its range;
 - it is a matrix product that the opset does not have in 16 bits;
-- it reads a schedule, whose unsampled entries may be the ones that rounding ruins;
 - it feeds an angle, a coordinate or a logarithm, or is fragile by nature (see ops.py).
 """
 
@@ -151,13 +150,13 @@ def _feeding_exact_inputs(model: ir.Model, ranges: Ranges, hazards: Hazards) -> 
         return not is_dense(node) and op_of(node) not in ops.BOUNDED and is_float32(node.outputs[0])
 
     feeders: dict[ir.Node, str] = {}
-    has_tables = any(map(_looked_up_numbers, model.graph.all_nodes()))
+    tables = {node: table for node in model.graph.all_nodes() if (table := _looked_up_numbers(node))}
     for reader in model.graph.all_nodes():
-        if has_tables and (op := op_of(reader)) in ops.STEEP_INPUT:
-            for node in upstream([inputs_of(reader)[ops.STEEP_INPUT[op]]], through=through):
-                if table := _looked_up_numbers(node):
-                    hazards.constants.setdefault(table, f"feeds {op}")
-        if (op := op_of(reader)) not in ops.EXACT_INPUT:
+        op = op_of(reader)
+        if tables and op in ops.STEEP_INPUT:  # the entries that rounding ruins may be in no sample
+            for node in tables.keys() & upstream([inputs_of(reader)[ops.STEEP_INPUT[op]]], through=through):
+                hazards.constants.setdefault(tables[node], f"feeds {op}")
+        if op not in ops.EXACT_INPUT:
             continue
         source = inputs_of(reader)[ops.EXACT_INPUT[op]]
         found = [node for node in upstream([source], through=through) if not is_dense(node)]
