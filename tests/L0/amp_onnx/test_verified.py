@@ -84,6 +84,10 @@ def test_masked_logits_hide_no_error(path, fill):
     mask = torch.arange(8) > 5
     sound = Net(lambda m, x: m.layer(x).masked_fill(mask, fill), layer=nn.Linear(8, 8))
     assert 1e-5 < quick_export(sound, torch.randn(4, 8), path, **BATCH).errors["output_0"] < 2e-3
+    unseen = torch.randn(5, 8)
+    (actual,) = run_onnxruntime(path, unseen)
+    assert error(actual[:, :6], sound(unseen)[:, :6]) < 2e-3
+    assert (actual[:, 6:] == fill).all()
     faulty = Net(lambda m, x: (m.layer(x) * len(x)).masked_fill(mask, fill), layer=nn.Linear(8, 8))
     with pytest.raises(VerificationError, match="Precision is not the cause"):
         quick_export(faulty, torch.randn(4, 8), path, **BATCH)
@@ -132,6 +136,16 @@ def test_an_opset_is_delivered_or_its_absence_told(path):
         export_onnx(model, x, path, opset_version=99)
     with pytest.warns(UserWarning, match="could not convert to opset 13"):
         export_onnx(model, x, path, opset_version=13)
+    assert_matches(path, model, torch.randn(4, 8))
+
+
+def test_an_output_of_rounding_noise_is_not_blamed_on_tracing(path):
+    def forward(m, x):
+        y = m.layer(x)
+        return (y - y.mean(-1, keepdim=True)).mean(-1)
+
+    with pytest.raises(VerificationError, match="all but zero"):
+        quick_export(Net(forward, layer=nn.Linear(64, 64)), torch.randn(64, 64), path)
 
 
 def test_the_second_size_respects_declared_limits(path):
