@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV := .venv
 CPU_VENV := .venv-cpu
-BUILD_INPUTS := pyproject.toml setup.py build_toolchain.py $(shell find csrc -type f)
+BUILD_INPUTS := pyproject.toml setup.py build_toolchain.py shims $(shell find csrc -type f)
 # One thread for each of pytest's workers, and bytecode for the many processes that the tests start.
 PYTEST_ENV := env -u PYTHONDONTWRITEBYTECODE OMP_NUM_THREADS=1
 PYTEST_FLAGS ?= -q -n auto --maxprocesses 4 --dist loadfile
@@ -36,7 +36,7 @@ $(VENV)/demo.stamp $(VENV)/test.stamp: $(VENV)/%.stamp: $(VENV)/torch.stamp $(BU
 	PATH="$(CURDIR)/$(VENV)/bin:$$PATH" $(VENV)/bin/pip install --no-build-isolation -e ".[$*]"
 	touch $@
 
-$(CPU_VENV)/test.stamp: $(VENV)/test.stamp tests/clients/requirements.txt $(shell find apex -name '*.py')
+$(CPU_VENV)/test.stamp: $(VENV)/test.stamp tests/clients/requirements.txt $(shell find apex shims -name '*.py')
 	rm -rf dist
 	PATH="$(CURDIR)/$(VENV)/bin:$$PATH" $(VENV)/bin/pip wheel --no-build-isolation --no-deps -w dist .
 	$(PYTHON) -m venv $(CPU_VENV)

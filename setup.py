@@ -19,7 +19,6 @@ MODULES = {
     "cpu": ("APEX_CPP_EXT", "--cpp_ext", find_compiler),
     "cuda": ("APEX_CUDA_EXT", "--cuda_ext", find_nvcc),
 }
-TOP_LEVEL_MODULES = ["amp_C", "apex_C", "fused_layer_norm_cuda"]
 # Upstream's flags for its other extensions. No option of setuptools has an underscore.
 UPSTREAM_FLAG = re.compile(r"--([a-z0-9]+(_[a-z0-9]+)+|xentropy|bnp|fmha|transducer|pyprof)")
 
@@ -101,7 +100,9 @@ def build_options(modules: list[str]) -> dict[str, Any]:
 setup(
     license="BSD-3-Clause",
     packages=find_packages(include=["apex", "apex.*"]),
-    py_modules=TOP_LEVEL_MODULES,
+    # Each file in shims/ installs as a top-level module, under the name of one of upstream's extensions.
+    py_modules=sorted(shim.stem for shim in Path("shims").glob("*.py")),
+    package_dir={"": "shims", "apex": "apex"},
     package_data={"apex": ["py.typed"]},
     **build_options(choose_modules()),
 )
