@@ -1,12 +1,13 @@
 PYTHON ?= python3
 VENV := .venv
 CPU_VENV := .venv-cpu
+SIMULATED_PYTHON := $(CPU_VENV)/bin/python tests/cuda_sim
 BUILD_INPUTS := pyproject.toml setup.py build_toolchain.py shims $(shell find csrc -type f)
 # One thread for each of pytest's workers, and bytecode for the many processes that the tests start.
 PYTEST_ENV := env -u PYTHONDONTWRITEBYTECODE OMP_NUM_THREADS=1
 PYTEST_FLAGS ?= -q -n auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test lint test-cpu-torch
+.PHONY: demo test lint test-cpu-torch test-sim
 
 demo: $(VENV)/demo.stamp
 	$(VENV)/bin/python examples/digits.py
@@ -26,6 +27,10 @@ test-cpu-torch: $(CPU_VENV)/test.stamp
 		tests/L0/amp_export tests/L0/run_kernels tests/L0/run_optimizers tests/L0/run_fused_layer_norm \
 		tests/L0/run_package/test_torch_private.py --ignore tests/L0/run_kernels/test_cuda_on_host.py
 
+# Every CUDA test, on two simulated devices. See docs/gpu-testing.md.
+test-sim: $(CPU_VENV)/test.stamp
+	$(PYTEST_ENV) $(SIMULATED_PYTHON) -m pytest $(PYTEST_FLAGS) -m "cuda and not torchvision" tests/cuda_sim tests/L0
+
 $(VENV)/torch.stamp:
 	$(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/pip install --upgrade pip setuptools wheel
@@ -41,6 +46,6 @@ $(CPU_VENV)/test.stamp: $(VENV)/test.stamp tests/clients/requirements.txt $(shel
 	PATH="$(CURDIR)/$(VENV)/bin:$$PATH" $(VENV)/bin/pip wheel --no-build-isolation --no-deps -w dist .
 	$(PYTHON) -m venv $(CPU_VENV)
 	$(CPU_VENV)/bin/pip install torch==2.13.0 -r tests/clients/requirements.txt \
-		"$$(echo dist/*.whl)[demo]" hypothesis pytest pytest-xdist pyro-ppl
+		"$$(echo dist/*.whl)[demo]" hypothesis pytest pytest-xdist pyro-ppl tensorboard
 	$(CPU_VENV)/bin/pip install --no-deps --force-reinstall dist/*.whl
 	touch $@

@@ -1,5 +1,7 @@
 import sys
 
+import cuda_sim
+import gpu
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -8,6 +10,22 @@ settings.register_profile(
     "apex", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("apex")
+
+
+def pytest_itemcollected(item):
+    """A test that has a CUDA device among its parameters needs no marker."""
+    parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    if any(isinstance(value, str) and value == "cuda" for value in parameters):
+        item.add_marker("cuda")
+
+
+def pytest_runtest_setup(item):
+    for marker in item.iter_markers("cuda"):
+        if torch.cuda.device_count() < (devices := marker.kwargs.get("devices", 1)):
+            pytest.skip(f"needs {devices} CUDA device(s); `make test-sim` simulates two")
+    for marker in item.iter_markers("not_simulated"):
+        if gpu.SIMULATED:
+            pytest.skip(f"needs a real GPU: {marker.args[0]}")
 
 
 @pytest.fixture(params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
@@ -19,5 +37,7 @@ def device(request):
 def fresh_state():
     torch.manual_seed(0)
     yield
+    if gpu.SIMULATED:
+        cuda_sim.native.revive_context()  # one test's device-side assert must not fail all after it
     if reset := getattr(sys.modules.get("apex.amp"), "reset", None):
         reset()
