@@ -2,8 +2,8 @@
 
 from apex.amp import _initialize, lists, scaler
 from apex.amp._amp_state import _amp_state
-from apex.amp.cache import clear_cache
-from apex.amp.decorators import (
+from apex.amp.casting.cache import clear_cache
+from apex.amp.casting.decorators import (
     float_function,
     half_function,
     promote_function,
@@ -11,12 +11,12 @@ from apex.amp.decorators import (
     register_half_function,
     register_promote_function,
 )
+from apex.amp.casting.policy import disable_casts
 from apex.amp.export.mode import export_mode
 from apex.amp.export.onnx import export_onnx
 from apex.amp.frontend import initialize, load_state_dict, reset, state_dict
 from apex.amp.handle import init
-from apex.amp.scaling import master_params, scale_loss
-from apex.amp.scope import disable_casts
+from apex.amp.training.scale_loss import master_params, scale_loss
 
 __all__ = [
     "_amp_state",

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from apex.amp.containers import map_nested
+from apex._nested import map_nested
 from apex.amp.model import O2StateDictHook
 
 __all__ = ["O2StateDictHook", "applier"]

@@ -12,8 +12,8 @@ from torch.optim import Optimizer
 from apex import _torch_private
 from apex.amp.forward import ModelForward, model_forward
 from apex.amp.levels import HALF_DTYPES, Properties
-from apex.amp.stash import find_stash, wrapped_optimizers
 from apex.amp.state import process, refuse
+from apex.amp.training.stash import find_stash, wrapped_optimizers
 
 
 def checked_models(models: Any, properties: Properties, output_dtype: torch.dtype | None) -> list[nn.Module]:

@@ -13,12 +13,14 @@ import torch
 from torch import nn
 
 from apex import _torch_private
+from apex._nested import cast_floats, map_nested
 from apex._tracing import is_symbolic_tracing, is_tracing
-from apex.amp import distributed, masters, scope, wrap
-from apex.amp.casts import cast_tensor
-from apex.amp.containers import cast_floats, map_nested
+from apex.amp import masters, wrap
+from apex.amp.casting import policy as scope
+from apex.amp.casting.rules import cast_tensor
 from apex.amp.levels import HALF_DTYPES, Properties
 from apex.amp.state import thread
+from apex.amp.training import ranks as distributed
 
 
 class Forward:

@@ -12,13 +12,14 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from apex.amp import checks, decorators, forward, levels
-from apex.amp import optimizer as amp_optimizer
+from apex.amp import checks, forward, levels
+from apex.amp.casting import decorators
 from apex.amp.handle import AmpHandle, default_device_type, set_policy
 from apex.amp.levels import HALF_DTYPES, Properties
 from apex.amp.model import cast_model
 from apex.amp.scaler import LossScaler
 from apex.amp.state import Policy, maybe_print, process
+from apex.amp.training import step as amp_optimizer
 
 _WEIGHTS_WORTH_COLLECTING = 1 << 18
 

@@ -10,13 +10,15 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from apex.amp import cache, levels, scope, wrap
-from apex.amp import optimizer as amp_optimizer
-from apex.amp.rules import table
+from apex.amp import levels, wrap
+from apex.amp.casting import cache
+from apex.amp.casting import policy as scope
+from apex.amp.casting.table import table
 from apex.amp.scaler import LossScaler
-from apex.amp.scaling import scaled
-from apex.amp.stash import find_stash
 from apex.amp.state import Policy, process, thread
+from apex.amp.training import step as amp_optimizer
+from apex.amp.training.scale_loss import scaled
+from apex.amp.training.stash import find_stash
 
 _step_hooks: list[torch.utils.hooks.RemovableHandle] = []
 

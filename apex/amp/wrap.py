@@ -16,11 +16,12 @@ from torch.overrides import TorchFunctionMode
 
 from apex import _torch_private
 from apex._tracing import is_tracing
-from apex.amp import cache, scope
-from apex.amp.callsite import intercepted_frame, relay_from
-from apex.amp.casts import Args, Kwargs, op_name, tensors_in
+from apex.amp.casting import cache
+from apex.amp.casting import policy as scope
+from apex.amp.casting.callsite import intercepted_frame, relay_from
+from apex.amp.casting.rules import Args, Kwargs, op_name, tensors_in
+from apex.amp.casting.table import table
 from apex.amp.levels import HALF_DTYPES
-from apex.amp.rules import table
 from apex.amp.state import thread
 
 _RNN_CHECK = torch.nn.RNNBase.check_input.__code__

@@ -13,7 +13,7 @@ from apex import _torch_private
 from apex.amp.levels import HALF_DTYPES
 from apex.amp.masters import Master, mark_in_step, take_model_edits, write_to_model
 from apex.amp.scaler import LossScaler
-from apex.amp.stash import find_stash
+from apex.amp.training.stash import find_stash
 from apex.contrib.clip_grad.clip_grad import clip_grad_norm_, gradient_values
 from apex.fp16_utils import _checkpoints
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from apex._nested import cast_floats
 from apex._torch_private import BatchNorm
-from apex.amp.containers import cast_floats
 from apex.amp.model import convert_module as convert_module
 from apex.amp.model import convert_network as convert_network
 

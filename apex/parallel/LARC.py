@@ -11,7 +11,7 @@ from torch import Tensor
 from apex import kernels
 from apex.amp import wrap
 from apex.amp.masters import take_model_edits
-from apex.amp.stash import find_stash
+from apex.amp.training.stash import find_stash
 
 __all__ = ["LARC"]
 

@@ -17,7 +17,7 @@ from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 
 from apex import _torch_private
-from apex.amp.containers import map_nested
+from apex._nested import map_nested
 
 
 def _call_if_alive(method: weakref.WeakMethod[Any], *args: Any) -> None:

@@ -9,11 +9,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from apex.amp import cache, wrap
-from apex.amp import distributed as amp_distributed
+from apex.amp import wrap
+from apex.amp.casting import cache
 from apex.amp.masters import Master, mark_in_step, take_model_edits
 from apex.amp.model import masters_in
 from apex.amp.state import process
+from apex.amp.training import ranks as amp_distributed
 
 
 def require_process_group(user: str) -> None:

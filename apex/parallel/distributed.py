@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from apex import _torch_private
 from apex._tracing import is_tracing
-from apex.amp import distributed as amp_distributed
+from apex.amp.training import ranks as amp_distributed
 from apex.parallel._backward import BackwardDriver
 from apex.parallel._flat import Reducer, flat_dist_call, require_process_group
 

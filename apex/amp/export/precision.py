@@ -14,14 +14,17 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from apex import _torch_private
+from apex._nested import map_nested
 from apex._tracing import is_symbolic_tracing
-from apex.amp import cache, casts, forward, scope, wrap
-from apex.amp.callsite import intercepted_frame, relay_from
-from apex.amp.containers import map_nested
+from apex.amp import forward, wrap
+from apex.amp.casting import cache
+from apex.amp.casting import policy as scope
+from apex.amp.casting import rules as casts
+from apex.amp.casting.callsite import intercepted_frame, relay_from
+from apex.amp.casting.table import table
 from apex.amp.export.weights import fp32_weights
 from apex.amp.handle import default_device_type
 from apex.amp.levels import HALF_DTYPES
-from apex.amp.rules import table
 from apex.amp.state import Policy, half_dtype_of, process, thread
 
 PRECISIONS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from apex import _torch_private
-from apex.amp import cache
+from apex.amp.casting import cache
 from apex.amp.model import own_tensors
 
 _ABSENT = object()

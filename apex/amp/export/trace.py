@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from apex import _torch_private
-from apex.amp.callsite import is_relay
+from apex.amp.casting.callsite import is_relay
 from apex.amp.export.captured import CapturedTensor, Namer
 from apex.amp.export.snapshots import ModuleStates, RandomState
 

@@ -13,8 +13,8 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.overrides import TorchFunctionMode
 
 from apex import _torch_private
-from apex.amp import casts
-from apex.amp.callsite import intercepted_frame, relay_from
+from apex.amp.casting import rules as casts
+from apex.amp.casting.callsite import intercepted_frame, relay_from
 from apex.amp.export import precision, wrappers
 from apex.amp.export.captured import CapturedTensor
 from apex.amp.export.snapshots import TrainingFlags

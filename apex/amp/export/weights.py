@@ -24,7 +24,7 @@ from apex.amp.masters import (
     write_to_model,
 )
 from apex.amp.model import masters_in, own_tensors
-from apex.amp.stash import temporary_masters
+from apex.amp.training.stash import temporary_masters
 
 
 @contextlib.contextmanager

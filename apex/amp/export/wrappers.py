@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from apex import _torch_private
-from apex.amp.containers import map_nested
+from apex._nested import map_nested
 
 
 def set_for_now(module: nn.Module, name: str, value: Any, undo: contextlib.ExitStack) -> None:

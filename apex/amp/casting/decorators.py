@@ -12,8 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from apex import _torch_private
-from apex.amp import casts, scope, wrap
-from apex.amp.rules import table
+from apex.amp import wrap
+from apex.amp.casting import policy as scope
+from apex.amp.casting import rules as casts
+from apex.amp.casting.table import table
 from apex.amp.state import warn
 
 Function = TypeVar("Function", bound=Callable[..., Any])

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from apex.amp import masters as master_weights
-from apex.amp.deferred import DeferredGrads
-from apex.amp.gradients import ScaledPass, note_overflow
 from apex.amp.levels import HALF_DTYPES, Properties
 from apex.amp.masters import Master
 from apex.amp.model import masters_in, own_tensors, state_dict_hook
 from apex.amp.scaler import LossScaler
 from apex.amp.state import process
+from apex.amp.training.model_grads import DeferredGrads
+from apex.amp.training.unscale import ScaledPass, note_overflow
 from apex.optimizers.base import FusedOptimizer
 from apex.optimizers.master_parameter import MasterParameter
 

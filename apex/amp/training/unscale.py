@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from apex import _torch_private, kernels
-from apex.amp.deferred import DeferredGrads
 from apex.amp.masters import Master, take_model_edits
 from apex.amp.scaler import LossScaler
+from apex.amp.training.model_grads import DeferredGrads
 from apex.optimizers.master_parameter import MasterParameter
 
 

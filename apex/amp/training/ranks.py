@@ -15,13 +15,13 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from apex import _torch_private
-from apex.amp import cache
+from apex.amp.casting import cache
 from apex.amp.masters import Master, mark_in_step, take_model_edits
 from apex.amp.state import process, warn
 
 if TYPE_CHECKING:
     from apex.amp.scaler import LossScaler
-    from apex.amp.stash import Stash
+    from apex.amp.training.stash import Stash
 
 
 @dataclasses.dataclass

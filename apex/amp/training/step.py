@@ -11,12 +11,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from apex import _torch_private
-from apex.amp import cache, wrap
+from apex.amp import wrap
+from apex.amp.casting import cache
 from apex.amp.levels import Properties
 from apex.amp.masters import Master, mark_in_step, take_model_edits, write_to_model
 from apex.amp.scaler import LossScaler
-from apex.amp.stash import Stash
 from apex.amp.state import maybe_print, process
+from apex.amp.training.stash import Stash
 from apex.optimizers.master_parameter import MasterParameter
 
 _CLOSURE_RETRIES = 40  # enough halvings to reach the floor from any scale

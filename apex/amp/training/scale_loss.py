@@ -9,10 +9,11 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from apex.amp import distributed, wrap
+from apex.amp import wrap
 from apex.amp.scaler import LossScaler
-from apex.amp.stash import Stash, find_stash, temporary_masters
 from apex.amp.state import process
+from apex.amp.training import ranks as distributed
+from apex.amp.training.stash import Stash, find_stash, temporary_masters
 
 
 @contextlib.contextmanager

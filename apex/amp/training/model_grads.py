@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from apex import _torch_private
-from apex.amp.casts import tensors_in
+from apex.amp.casting.rules import tensors_in
 from apex.amp.masters import Master
 from apex.optimizers.master_parameter import MasterParameter, ScaledGrad
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from apex import _torch_private
-from apex.amp import cache
+from apex.amp.casting import cache
 from apex.amp.state import Policy
 
 Args = tuple[Any, ...]

@@ -11,8 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from apex.amp import casts, lists
-from apex.amp.casts import Rule
+from apex.amp import lists
+from apex.amp.casting import rules as casts
+from apex.amp.casting.rules import Rule
 
 _LISTS = (lists.other_overrides, lists.tensor_overrides, lists.torch_overrides, lists.functional_overrides)
 # For a name in two lists of a module, the later one here wins.

@@ -1,0 +1,1 @@
+"""Which op runs in which precision, and the casts that make it so."""

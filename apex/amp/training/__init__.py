@@ -1,0 +1,1 @@
+"""What happens between the loss and the next forward pass: scaling, unscaling and the step."""
