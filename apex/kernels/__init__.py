@@ -3,7 +3,26 @@
 This is the layer under apex's own optimizers, norms and amp. Programs use those, or `amp_C`.
 """
 
-from apex.kernels.arithmetic import axpby, check_finite, l2_norms, max_norms, scale, total_norm
+from apex.kernels.arithmetic import (
+    axpby,
+    check_finite,
+    l2_norms,
+    max_norms,
+    scale,
+    show_edits,
+    take_edits,
+    total_norm,
+)
 from apex.kernels.hashing import fingerprint
 
-__all__ = ["axpby", "check_finite", "fingerprint", "l2_norms", "max_norms", "scale", "total_norm"]
+__all__ = [
+    "axpby",
+    "check_finite",
+    "fingerprint",
+    "l2_norms",
+    "max_norms",
+    "scale",
+    "show_edits",
+    "take_edits",
+    "total_norm",
+]

@@ -7,17 +7,25 @@ A `flag` is one int32, on any device. It is set to 1 when an input is not finite
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 
 from apex.kernels import reference
-from apex.kernels.dispatch import ListOp, Scalar, Tensors, apply
+from apex.kernels.calls import ListOp, Scalar, Tensors
+from apex.kernels.dispatch import apply
 
-_SCALE = ListOp(reference.scale, reads=1, writes=[1])
-_AXPBY = ListOp(reference.axpby, reads=2, writes=[2])
-_CHECK_FINITE = ListOp(reference.check_finite, reads=1)
-_L2_NORM = ListOp(reference.l2_norm, reads=1, norms=1)
-_MAX_NORM = ListOp(reference.max_norm, reads=1, norms=1)
+_SCALE = ListOp(reference.scale, reads=1, writes=[1], watches=[0])
+_AXPBY = {
+    check: ListOp(reference.axpby, reads=2, writes=[2], watches=slots)
+    for check, slots in ((0, [0]), (1, [1]), (-1, [0, 1]))
+}
+_TAKE_EDITS = ListOp(reference.take_edits, reads=1, writes=[0], weight=0, copy=1)
+_SHOW_EDITS = ListOp(reference.show_edits, reads=3, writes=[0, 2])
+_CHECK_FINITE = ListOp(reference.check_finite, reads=1, watches=[0])
+_L2_NORM = ListOp(reference.l2_norm, reads=1, watches=[0], norms=1)
+_MAX_NORM = ListOp(reference.max_norm, reads=1, norms=1, norm_order=math.inf)
 
 
 def scale(
@@ -37,9 +45,19 @@ def axpby(
     check: int = -1,
 ) -> None:
     """out = a * x + b * y. `check` says what the flag watches: 0 for x, 1 for y, -1 for both."""
-    if check not in (-1, 0, 1):
+    if check not in _AXPBY:
         raise RuntimeError(f"axpby: the argument to check must be 0 (x), 1 (y) or -1 (both), not {check!r}.")
-    apply(_AXPBY, [x, y, out], [a, b, check != 1, check != 0], flag=flag)
+    apply(_AXPBY[check], [x, y, out], [a, b, check != 1, check != 0], flag=flag)
+
+
+def take_edits(copies: Tensors, masters: Tensors) -> None:
+    """Where a master does not round to its copy, the copy has been edited, and the master takes its value."""
+    apply(_TAKE_EDITS, [masters, copies], take_edits=True)
+
+
+def show_edits(copies: Tensors, masters: Tensors, seen: Tensors) -> None:
+    """Round the masters into `seen`, and into the copies wherever those still equal `seen`, NaN included."""
+    apply(_SHOW_EDITS, [copies, masters, seen])
 
 
 def check_finite(tensors: Tensors, flag: Tensor) -> None:

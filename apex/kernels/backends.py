@@ -15,6 +15,7 @@ from apex._tracing import is_tracing
 
 NATIVE_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
+_ORDINARY = {torch.Tensor, torch.nn.Parameter}
 _TOOLS = {"cpu": "a C++ compiler", "cuda": "a C++ compiler and nvcc"}
 
 
@@ -62,14 +63,18 @@ def how_to_build(device_type: str) -> str:
     )
 
 
+def are_plain(tensors: Iterable[torch.Tensor]) -> bool:
+    """False under a tracer, and for subclasses such as DTensor, which have no memory of their own."""
+    if is_tracing():
+        return False
+    kinds: set[Any] = set(map(type, tensors))
+    return kinds <= _ORDINARY or all(k.__torch_dispatch__ is torch.Tensor.__torch_dispatch__ for k in kinds)
+
+
 def native_ops(device: torch.device, tensors: Iterable[torch.Tensor]) -> Any:
     """The compiled ops that serve `device`, or None where the reference has to run."""
     device_type = device.type
-    if is_tracing() or device_type not in _TOOLS or _thread.reference_only:
-        return None
-    # Subclasses such as DTensor and FakeTensor have no memory of their own to hand to a kernel.
-    kinds: set[Any] = set(map(type, tensors))
-    if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in kinds):
+    if not are_plain(tensors) or device_type not in _TOOLS or _thread.reference_only:
         return None
     ops, description = backend(device_type)
     if ops is None and device_type not in _announced:
@@ -81,6 +86,11 @@ def native_ops(device: torch.device, tensors: Iterable[torch.Tensor]) -> Any:
             stacklevel=2,
         )
     return ops
+
+
+def translated(error: RuntimeError) -> RuntimeError:
+    """A compiled op's error in the class that torch would raise, which the stable ABI cannot throw."""
+    return torch.OutOfMemoryError(*error.args) if "apex: out of memory" in str(error) else error
 
 
 @contextlib.contextmanager

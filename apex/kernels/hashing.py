@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from apex.kernels.backends import native_ops
-from apex.kernels.dispatch import Tensors
+from apex.kernels.calls import Tensors
 
 # The constants of csrc/common/fingerprint.h, as int32.
 _POSITION_STEP = 0x9E3779B1 - 2**32

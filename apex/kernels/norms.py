@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from apex.kernels.backends import NATIVE_DTYPES, native_ops
+from apex.kernels.backends import NATIVE_DTYPES, native_ops, translated
 
 
 class Norm(NamedTuple):
@@ -91,18 +91,13 @@ def backward(
         return dx.view_as(dy).to(dtype), dweight, dbias
     dx = dy.new_empty(dy.shape, dtype=dtype)
     weight, bias = _contiguous(norm.weight), _contiguous(norm.bias)
-    ops.norm_backward.default(
-        dy.contiguous(),
-        saved.contiguous(),
-        saved_is_output,
-        statistics,
-        weight,
-        bias,
-        norm.centered,
-        dx,
-        dweight,
-        dbias,
-    )
+    dy, saved = dy.contiguous(), saved.contiguous()
+    try:
+        ops.norm_backward.default(
+            dy, saved, saved_is_output, statistics, weight, bias, norm.centered, dx, dweight, dbias
+        )
+    except RuntimeError as error:
+        raise translated(error) from None
     return dx, dweight, dbias
 
 

@@ -28,6 +28,7 @@ class Operands:
         self.device, self.sizes, self.misaligned = device, sizes, misaligned
         self.made: list[Tensor] = []
         self._random = torch.Generator("cpu").manual_seed(0)
+        self._takes_edits = sizes is MANY_SIZES
 
     def tensor(
         self, shape: Sequence[int], dtype: torch.dtype, offset: int = 0, positive: bool = False
@@ -52,9 +53,13 @@ class Operands:
 
     def weights(self, skip: int = 0) -> Weights:
         grads = self.tensors()
+        weights = self.state()
         # The copies usually have the gradients' dtypes, and some kernels have a path for that.
         copies = self.tensors() if self.misaligned else [self.tensor(g.shape, g.dtype) for g in grads]
-        return Weights(grads, self.state(), copies, self.scalar(0.25), self.scalar(skip))
+        for weight, copy in zip(weights, copies, strict=True):
+            copy[len(copy) // 3 :: 2] = weight[len(copy) // 3 :: 2]  # the other elements count as edited
+        self._takes_edits ^= True
+        return Weights(grads, weights, copies, self.scalar(0.25), self.scalar(skip), self._takes_edits)
 
     def scalar(self, value: float, dtype: torch.dtype = torch.float32) -> Tensor:
         self.made.append(torch.tensor([value], dtype=dtype, device=self.device))
@@ -86,8 +91,16 @@ def _axpby(make: Operands) -> None:
     kernels.axpby(0.5, x, -3.0, make.tensors(), x, make.flag())
 
 
+def _edits(make: Operands) -> None:
+    weights = make.weights()
+    copies = weights.copies or ()
+    seen = [make.tensor(c.shape, c.dtype).copy_(p) for c, p in zip(copies, weights.params, strict=True)]
+    kernels.take_edits(copies, weights.params)
+    kernels.show_edits(copies, make.state(), seen)
+
+
 def _adam(make: Operands) -> None:
-    for skip in (0, 1):
+    for skip in (0, 0, 1):
         updates.adam(
             make.weights(skip), make.state(), make.state(True), 0.1, _AVERAGING, _DECAY, unscale_grads=True
         )
@@ -130,6 +143,7 @@ LIST_CASES: dict[str, Case] = {
     "L2 norm": lambda make: [kernels.l2_norms(make.tensors(), 0.5, make.flag())],
     "max norm": lambda make: [kernels.max_norms(make.tensors(), 0.5)],
     "fingerprint": lambda make: [kernels.fingerprint(make.tensors(NATIVE_DTYPES[1:]))],
+    "weight edits": _edits,
     "Adam": _adam,
     "SGD": _sgd,
     "LAMB": lambda make: updates.lamb(

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from apex.kernels import arithmetic, reference
-from apex.kernels.dispatch import ListOp, Scalar, Tensors, apply
+from apex.kernels.calls import ListOp, Scalar, Tensors, beside
+from apex.kernels.dispatch import apply
 
-_ADAM = ListOp(reference.adam, reads=4, writes=[1, 2, 3, 4, 5])
-_LAMB_MOMENTS = ListOp(reference.lamb_moments, reads=4, writes=[2, 3, 4], norms=2)
-_LAMB_STEP = ListOp(reference.lamb_step, reads=3, writes=[0, 3])
-_SGD = ListOp(reference.sgd, reads=3, writes=[1, 2, 3])
-_NOVOGRAD = ListOp(reference.novograd, reads=3, writes=[1, 2, 3])
-_ADAGRAD = ListOp(reference.adagrad, reads=3, writes=[1, 2, 3])
+_ADAM = ListOp(reference.adam, reads=4, writes=[1, 2, 3, 4, 5], weight=1, copy=4)
+_LAMB_MOMENTS = ListOp(reference.lamb_moments, reads=4, writes=[2, 3, 4], norms=2, weight=1, copy=5)
+_LAMB_STEP = ListOp(reference.lamb_step, reads=3, writes=[0, 3], weight=0, copy=3)
+_SGD = ListOp(reference.sgd, reads=3, writes=[1, 2, 3], weight=1, copy=3)
+_NOVOGRAD = ListOp(reference.novograd, reads=3, writes=[1, 2, 3], weight=1, copy=3)
+_ADAGRAD = ListOp(reference.adagrad, reads=3, writes=[1, 2, 3], weight=1, copy=3)
 
 
 class Weights(NamedTuple):
@@ -27,6 +28,7 @@ class Weights(NamedTuple):
     copies: Tensors | None = None  # receive the new weights too, rounded to their dtype
     grad_scale: Scalar = 1.0
     skip: Tensor | None = None  # if non-zero, nothing is written
+    take_edits: bool = False  # first do what `arithmetic.take_edits` does, in the same pass
 
 
 class Decay(NamedTuple):
@@ -72,9 +74,8 @@ def _direction_scalars(averaging: Averaging, decay: Decay) -> list[Scalar]:
     return [averaging.inverse_correction(0), averaging.inverse_correction(1), averaging.eps, decay.decoupled]
 
 
-def beside(scalar: Scalar, tensor: Tensor) -> Scalar:
-    """`scalar`, ready for arithmetic with `tensor`."""
-    return scalar.to(tensor.device) if isinstance(scalar, Tensor) else scalar
+def _update(op: ListOp, weights: Weights, slots: list[Any], scalars: list[Scalar]) -> Any:
+    return apply(op, slots, scalars, skip=weights.skip, take_edits=weights.take_edits)
 
 
 def adam(
@@ -89,7 +90,7 @@ def adam(
     """With `unscale_grads`, the true gradients are written over the scaled ones."""
     slots = [weights.grads, weights.params, m, v, weights.copies, weights.grads if unscale_grads else None]
     scalars = [*_moment_scalars(weights, averaging, decay), *_direction_scalars(averaging, decay), lr]
-    apply(_ADAM, slots, scalars, skip=weights.skip)
+    _update(_ADAM, weights, slots, scalars)
 
 
 def lamb_moments(
@@ -102,7 +103,8 @@ def lamb_moments(
 ) -> Tensor:
     """Advance the moments, and return the norms of the weights and of their updates as [2, tensors]."""
     scalars = [*_moment_scalars(weights, averaging, decay), *_direction_scalars(averaging, decay)]
-    return apply(_LAMB_MOMENTS, [weights.grads, weights.params, m, v, updates], scalars, skip=weights.skip)
+    copies = weights.copies if weights.take_edits else None
+    return _update(_LAMB_MOMENTS, weights, [weights.grads, weights.params, m, v, updates, copies], scalars)
 
 
 def trust_ratios(param_norms: Tensor, update_norms: Tensor) -> Tensor:
@@ -119,7 +121,7 @@ def lamb(weights: Weights, m: Tensors, v: Tensors, lr: Scalar, averaging: Averag
     """Adam, with each tensor's update rescaled to its weights' norm. The moments must not be 16-bit."""
     norms = lamb_moments(weights, m, v, averaging, decay)
     scalars = [*_direction_scalars(averaging, decay), beside(lr, norms) * trust_ratios(*norms)]
-    apply(_LAMB_STEP, [weights.params, m, v, weights.copies], scalars, skip=weights.skip)
+    _update(_LAMB_STEP, weights, [weights.params, m, v, weights.copies], scalars)
 
 
 def sgd(
@@ -144,12 +146,12 @@ def sgd(
         decay.decoupled,
         lr,
     ]
-    apply(_SGD, slots, scalars, skip=weights.skip)
+    _update(_SGD, weights, slots, scalars)
 
 
 def adagrad(weights: Weights, sums: Tensors, lr: Scalar, eps: float, decay: Decay) -> None:
     scalars = [weights.grad_scale, decay.l2, eps, decay.decoupled, lr]
-    apply(_ADAGRAD, [weights.grads, weights.params, sums, weights.copies], scalars, skip=weights.skip)
+    _update(_ADAGRAD, weights, [weights.grads, weights.params, sums, weights.copies], scalars)
 
 
 def check_norm_type(norm_type: int) -> None:
@@ -192,5 +194,5 @@ def novograd(
         moment_scale = moment_scale / divisors
     decay = Decay.of(weight_decay, decoupled=not reg_inside_moment)
     scalars = [grad_scale, decay.l2, beta1, averaging.grad_weight, moment_scale, decay.decoupled, lr]
-    apply(_NOVOGRAD, [weights.grads, weights.params, m, weights.copies], scalars, skip=weights.skip)
+    _update(_NOVOGRAD, weights, [weights.grads, weights.params, m, weights.copies], scalars)
     return norms

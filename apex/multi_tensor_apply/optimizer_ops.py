@@ -5,9 +5,9 @@ from __future__ import annotations
 from torch import Tensor
 
 from apex.kernels import updates
+from apex.kernels.calls import Scalar, beside
 from apex.kernels.checks import Lists, check_arguments
-from apex.kernels.dispatch import Scalar
-from apex.kernels.updates import Averaging, Decay, Weights, beside
+from apex.kernels.updates import Averaging, Decay, Weights
 from apex.multi_tensor_apply.scaling_ops import checked_lists
 
 

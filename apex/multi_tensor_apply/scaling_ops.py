@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from apex import kernels
+from apex.kernels.calls import Scalar
 from apex.kernels.checks import Lists, check_arguments, check_lists
-from apex.kernels.dispatch import Scalar
 
 
 def checked_lists(name: str, flag: Tensor, lists: Lists, *counts: int) -> Lists:

@@ -64,7 +64,7 @@ inline Indices gather_rows(const DeviceCall& call, const std::vector<Tensor>& te
 // Runs all rows, or none and returns those that are in the way. Scalar 0 is "skip"; the op's own follow it.
 inline std::tuple<Tensor, Indices> apply(std::string op, std::vector<Tensor> tensors, Indices slots,
                                          std::vector<double> scalars, std::vector<Tensor> tensor_scalars,
-                                         Indices tensor_scalar_positions, OptionalTensor flag) {
+                                         Indices tensor_scalar_positions, OptionalTensor flag, bool take_edits) {
   const Signature signature = signature_of(op);
   unsigned filled = signature.optional;
   for (int64_t slot : slots) {
@@ -81,6 +81,7 @@ inline std::tuple<Tensor, Indices> apply(std::string op, std::vector<Tensor> ten
 
   ListArgs args;
   args.row_count = rows.size();
+  args.take_edits = take_edits;
   const auto scalar_at = [&](int64_t position) -> Scalar& {
     STD_TORCH_CHECK(position >= 0 && position <= signature.scalars, "apex: ", op, " has no scalar ", position);
     return position ? args.scalars[position - 1] : args.skip;
@@ -175,7 +176,7 @@ inline void backward(Tensor dy, Tensor saved, bool saved_is_output, Tensor stati
     m.def("describe() -> str");                                                                            \
     m.def(                                                                                                 \
         "apply(str op, Tensor(a!)[] tensors, int[] slots, float[] scalars, Tensor[] tensor_scalars, "      \
-        "int[] tensor_scalar_positions, Tensor(b!)? flag) -> (Tensor, int[])");                            \
+        "int[] tensor_scalar_positions, Tensor(b!)? flag, bool take_edits=False) -> (Tensor, int[])");     \
     m.def("fits(Tensor[] tensors, int lists) -> bool");                                                    \
     m.def("fingerprint(Tensor[] tensors) -> (Tensor, int[])");                                             \
     m.def(                                                                                                 \

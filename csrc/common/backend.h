@@ -53,6 +53,7 @@ struct Row {
 struct ListArgs {
   Scalar skip;
   Scalar scalars[kMaxScalars];
+  bool take_edits = false;
   int32_t* flag = nullptr;
   float* norms = nullptr;  // [the op's norms][row_count]
   int64_t row_count = 0;

@@ -34,6 +34,9 @@ struct ListOp {
   static constexpr int kSlots = Slots, kReads = Reads, kNorms = Norms;
   static constexpr unsigned kWrites = Writes, kOptional = Optional;
   static constexpr unsigned kModelSlots = kSlotSet<0>;  // usually in the model's dtype, the rest in float32
+  // With `take_edits`, the loops pass slot kWeight through `edited` before the op sees it.
+  static constexpr int kWeight = -1, kCopy = -1;
+  static constexpr bool kStoresOnlyEdits = false;
 
   template <class T>
   static APEX_INLINE T combine(T a, T b) {
@@ -96,6 +99,33 @@ struct MaxNorm : ListOp<1, 1, 0, 0, 1> {
   static APEX_INLINE float finish(double largest) { return static_cast<float>(largest); }
 };
 
+// A copy that is not its weight's rounded value has been edited, and the edit wins.
+template <class V>
+APEX_INLINE V edited(V weight, V rounded_weight, V copy) {
+  return rounded_weight == copy ? weight : copy;
+}
+
+struct TakeEdits : ListOp<2, 1, kSlotSet<0>> {
+  static constexpr int kWeight = 0, kCopy = 1;
+  static constexpr unsigned kModelSlots = kSlotSet<kCopy>;
+  static constexpr bool kStoresOnlyEdits = true;
+
+  template <class V>
+  APEX_INLINE void operator()(V*, Tally<V>&) const {}
+};
+
+struct ShowEdits : ListOp<3, 3, kSlotSet<0, 2>> {
+  enum { copy, p, seen };
+  static constexpr unsigned kModelSlots = kSlotSet<copy, seen>;
+
+  template <class V>
+  APEX_INLINE void operator()(V* slot, Tally<V>&) const {
+    const auto both_nan = (slot[copy] != slot[copy]) & (slot[seen] != slot[seen]);
+    slot[copy] = (slot[copy] == slot[seen]) | both_nan ? slot[p] : slot[copy];
+    slot[seen] = slot[p];
+  }
+};
+
 // In the optimizers, `l2` is weight decay added to the gradient and `decay` is the decoupled kind.
 // The `copy` slot receives the new weights once more, usually in 16 bits.
 
@@ -121,6 +151,7 @@ struct Direction {
 
 struct Adam : ListOp<6, 4, kSlotSet<1, 2, 3, 4, 5>, kSlotSet<4, 5>> {
   enum { g, p, m, v, copy, unscaled_g };
+  static constexpr int kWeight = p, kCopy = copy;
   static constexpr unsigned kModelSlots = kSlotSet<g, copy, unscaled_g>;
   Moments moments;
   Direction direction;
@@ -134,8 +165,10 @@ struct Adam : ListOp<6, 4, kSlotSet<1, 2, 3, 4, 5>, kSlotSet<4, 5>> {
   }
 };
 
-struct LambMoments : ListOp<5, 4, kSlotSet<2, 3, 4>, kSlotSet<4>, 2> {
-  enum { g, p, m, v, update };
+struct LambMoments : ListOp<6, 4, kSlotSet<2, 3, 4>, kSlotSet<4, 5>, 2> {
+  enum { g, p, m, v, update, copy };
+  static constexpr int kWeight = p, kCopy = copy;
+  static constexpr unsigned kModelSlots = kSlotSet<g, copy>;
   Moments moments;
   Direction direction;
 
@@ -151,6 +184,7 @@ struct LambMoments : ListOp<5, 4, kSlotSet<2, 3, 4>, kSlotSet<4>, 2> {
 // Working the update out again moves as many bytes as storing it would, and leaves the gradient alone.
 struct LambStep : ListOp<4, 3, kSlotSet<0, 3>, kSlotSet<3>> {
   enum { p, m, v, copy };
+  static constexpr int kWeight = p, kCopy = copy;
   static constexpr unsigned kModelSlots = kSlotSet<copy>;
   Direction direction;
   float rate;
@@ -163,6 +197,7 @@ struct LambStep : ListOp<4, 3, kSlotSet<0, 3>, kSlotSet<3>> {
 
 struct Sgd : ListOp<4, 3, kSlotSet<1, 2, 3>, kSlotSet<2, 3>> {
   enum { g, p, buffer, copy };
+  static constexpr int kWeight = p, kCopy = copy;
   static constexpr unsigned kModelSlots = kSlotSet<g, copy>;
   float grad_scale, l2, momentum, undamped, first_run, nesterov, decay, lr;
 
@@ -179,6 +214,7 @@ struct Sgd : ListOp<4, 3, kSlotSet<1, 2, 3>, kSlotSet<2, 3>> {
 
 struct NovoGrad : ListOp<4, 3, kSlotSet<1, 2, 3>, kSlotSet<3>> {
   enum { g, p, m, copy };
+  static constexpr int kWeight = p, kCopy = copy;
   static constexpr unsigned kModelSlots = kSlotSet<g, copy>;
   float grad_scale, l2, beta1, beta3, moment_scale, decay, lr;
 
@@ -191,6 +227,7 @@ struct NovoGrad : ListOp<4, 3, kSlotSet<1, 2, 3>, kSlotSet<3>> {
 
 struct Adagrad : ListOp<4, 3, kSlotSet<1, 2, 3>, kSlotSet<3>> {
   enum { g, p, sum, copy };
+  static constexpr int kWeight = p, kCopy = copy;
   static constexpr unsigned kModelSlots = kSlotSet<g, copy>;
   float grad_scale, l2, eps, decay, lr;
 
@@ -223,6 +260,8 @@ void visit_op(const std::string& name, Visitor visit) {
   if (name == "check_finite") visit(CheckFinite{});
   if (name == "l2_norm") visit(L2Norm{});
   if (name == "max_norm") visit(MaxNorm{});
+  if (name == "take_edits") visit(TakeEdits{});
+  if (name == "show_edits") visit(ShowEdits{});
   if (name == "adam") visit(Adam{});
   if (name == "lamb_moments") visit(LambMoments{});
   if (name == "lamb_step") visit(LambStep{});

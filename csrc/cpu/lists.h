@@ -40,8 +40,23 @@ void for_each_chunk(const std::vector<Row>& rows, int64_t length, Run run, Colle
   for (size_t c = 0; c < chunks.size(); ++c) collect(chunks[c].row, results[c]);
 }
 
+// Returns whether there was an edit.
+template <class V, int N>
+APEX_INLINE bool edit_weights(V (&weights)[N], Array copy, int64_t index) {
+  V copies[N];
+  load(copy, index, copies);
+  decltype(V{} != V{}) differs{};
+  APEX_UNROLL
+  for (int n = 0; n < N; ++n) {
+    const V expected = rounded(weights[n], copy.dtype);
+    differs |= expected != copies[n];
+    weights[n] = edited(weights[n], expected, copies[n]);
+  }
+  return any(differs);
+}
+
 template <class Op, class V, int N>
-APEX_INLINE void run_vectors(const Op& op, const Row& row, int64_t index, Tally<V> (&tallies)[N]) {
+APEX_INLINE void run_vectors(const Op& op, const Row& row, bool take_edits, int64_t index, Tally<V> (&tallies)[N]) {
   V values[Op::kSlots][N] = {};
   APEX_UNROLL
   for (int s = 0; s < Op::kSlots; ++s) {  // outputs too: a write has to fetch its cache line first
@@ -51,6 +66,11 @@ APEX_INLINE void run_vectors(const Op& op, const Row& row, int64_t index, Tally<
   }
   APEX_UNROLL
   for (int s = 0; s < Op::kReads; ++s) load(row.slots[s], index, values[s]);
+  if constexpr (Op::kCopy >= 0) {
+    const Array copy = row.slots[Op::kCopy];
+    const bool changed = take_edits && copy.present() && edit_weights(values[Op::kWeight], copy, index);
+    if (Op::kStoresOnlyEdits && !changed) return;
+  }
   APEX_UNROLL
   for (int n = 0; n < N; ++n) {
     V slot[Op::kSlots];
@@ -88,7 +108,8 @@ Dtype model_dtype(const Row& row) {
 // Runs whole groups of vectors and returns where it stopped. With `kModel` known, no dtype is looked up.
 // The op and the row come by value: as locals they are known not to change when a tensor is written.
 template <class Op, Dtype kModel>
-int64_t run_body(const Op op, Row row, int64_t index, int64_t end, Tally<Vec> (&result)[kVectorsOf<Op>]) {
+int64_t run_body(const Op op, Row row, bool take_edits, int64_t index, int64_t end,
+                 Tally<Vec> (&result)[kVectorsOf<Op>]) {
   constexpr int kStep = kVectorsOf<Op> * kLanes;
   APEX_UNROLL
   for (int s = 0; s < Op::kSlots; ++s) {
@@ -99,25 +120,26 @@ int64_t run_body(const Op op, Row row, int64_t index, int64_t end, Tally<Vec> (&
   if (Op::kSlots == 1) {
     const int64_t part = (end - index) / (kReadStreams * kStep) * kStep;
     for (const int64_t stop = index + part; index < stop; index += kStep) APEX_UNROLL
-    for (int stream = 0; stream < kReadStreams; ++stream) run_vectors(op, row, index + stream * part, tallies);
+    for (int stream = 0; stream < kReadStreams; ++stream)
+      run_vectors(op, row, take_edits, index + stream * part, tallies);
     index += (kReadStreams - 1) * part;
   }
-  for (; index + kStep <= end; index += kStep) run_vectors(op, row, index, tallies);
+  for (; index + kStep <= end; index += kStep) run_vectors(op, row, take_edits, index, tallies);
   APEX_UNROLL
   for (int n = 0; n < kVectorsOf<Op>; ++n) result[n] = tallies[n];
   return index;
 }
 
 template <class Op>
-Tally<double> run_chunk(const Op& op, const Row& row, int64_t index, int64_t end) {
+Tally<double> run_chunk(const Op& op, const Row& row, bool take_edits, int64_t index, int64_t end) {
   constexpr decltype(&run_body<Op, Dtype::kAbsent>) kBodies[] = {
       // in the order of Dtype
       run_body<Op, Dtype::kAbsent>, run_body<Op, Dtype::kFloat>, run_body<Op, Dtype::kHalf>,
       run_body<Op, Dtype::kBFloat16>};
   Tally<Vec> body[kVectorsOf<Op>];
   Tally<float> tail[1];
-  index = kBodies[static_cast<int>(model_dtype<Op>(row))](op, row, index, end, body);
-  for (; index < end; ++index) run_vectors(op, row, index, tail);
+  index = kBodies[static_cast<int>(model_dtype<Op>(row))](op, row, take_edits, index, end, body);
+  for (; index < end; ++index) run_vectors(op, row, take_edits, index, tail);
 
   Tally<double> total{tail[0].probe, {tail[0].norm[0], tail[0].norm[1]}};
   for (const Tally<Vec>& part : body) {
@@ -137,7 +159,7 @@ void run_rows(const std::vector<Row>& rows, const ListArgs& args) {
       rows, Op::kNorms ? kSummedChunk : kChunk,
       [&](const Chunk& chunk) {
         if (args.skip.get(chunk.row) != 0) return Tally<double>{};
-        return run_chunk(op_for_row<Op>(args, chunk.row), rows[chunk.row], chunk.begin, chunk.end);
+        return run_chunk(op_for_row<Op>(args, chunk.row), rows[chunk.row], args.take_edits, chunk.begin, chunk.end);
       },
       [&](int64_t row, const Tally<double>& part) {
         if (args.flag && part.probe != 0) *args.flag = 1;

@@ -17,6 +17,7 @@ constexpr int kLanes = 4;
 
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Mask = int32_t __attribute__((vector_size(4 * kLanes)));
 using Longs = uint64_t __attribute__((vector_size(4 * kLanes)));
 using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
 
@@ -42,6 +43,7 @@ APEX_INLINE uint16_t to_half(float x) { return c10::Half(x).x; }
 APEX_INLINE Vec root(Vec x) { return _mm256_sqrt_ps(x); }
 APEX_INLINE Vec from_half(Shorts bits) { return _mm256_cvtph_ps(__m128i(bits)); }
 APEX_INLINE Shorts to_half(Vec x) { return Shorts(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+APEX_INLINE bool any(Mask mask) { return _mm256_movemask_ps(__m256(mask)); }
 APEX_INLINE Words widen(Shorts x) { return Words(_mm256_cvtepu16_epi32(__m128i(x))); }
 APEX_INLINE Shorts narrow(Words x) {
   return Shorts(_mm_packus_epi32(_mm256_castsi256_si128(__m256i(x)), _mm256_extracti128_si256(__m256i(x), 1)));
@@ -51,11 +53,13 @@ APEX_INLINE Longs square_low_halves(Longs x) { return Longs(_mm256_mul_epu32(__m
 APEX_INLINE Vec root(Vec x) { return Vec{sqrtf(x[0]), sqrtf(x[1]), sqrtf(x[2]), sqrtf(x[3])}; }
 APEX_INLINE Vec from_half(Shorts h) { return Vec{from_half(h[0]), from_half(h[1]), from_half(h[2]), from_half(h[3])}; }
 APEX_INLINE Shorts to_half(Vec x) { return Shorts{to_half(x[0]), to_half(x[1]), to_half(x[2]), to_half(x[3])}; }
+APEX_INLINE bool any(Mask mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
 APEX_INLINE Words widen(Shorts x) { return __builtin_convertvector(x, Words); }
 APEX_INLINE Shorts narrow(Words x) { return __builtin_convertvector(x, Shorts); }
 APEX_INLINE Longs square_low_halves(Longs x) { return (x & 0xFFFFFFFFu) * (x & 0xFFFFFFFFu); }
 #endif
 
+APEX_INLINE bool any(bool mask) { return mask; }
 APEX_INLINE uint32_t widen(uint16_t x) { return x; }
 APEX_INLINE uint16_t narrow(uint32_t x) { return static_cast<uint16_t>(x); }
 
@@ -83,6 +87,12 @@ APEX_INLINE auto to_bfloat16(V x) {
   const Wide bits = read<Wide>(&x);
   const Wide nearest_even = (bits + 0x7FFFu + (bits >> 16 & 1u)) >> 16;
   return narrow(x == x ? nearest_even : Wide{} + 0x7FC0u);
+}
+
+template <class V>
+APEX_INLINE V rounded(V x, Dtype dtype) {
+  if (dtype == Dtype::kFloat) return x;
+  return dtype == Dtype::kHalf ? from_half(to_half(x)) : from_bfloat16<V>(to_bfloat16(x));
 }
 
 // Asks for `bytes` bytes, `distance` past an address. Unlike the processor's own prefetcher, this crosses pages.

@@ -106,6 +106,11 @@ __device__ __forceinline__ uint32_t narrow(float low, float high, Dtype dtype) {
   return word;
 }
 
+__device__ __forceinline__ Pack rounded(const Pack& pack, Dtype dtype) {
+  if (dtype == Dtype::kFloat) return pack;
+  return widen({narrow(pack.at[0], pack.at[1], dtype), narrow(pack.at[2], pack.at[3], dtype), 0, 0}, dtype);
+}
+
 template <bool kWhole>
 __device__ __forceinline__ void store(Array array, int64_t index, int count, const Pack& pack) {
   if (count == 0 || !array.present()) return;

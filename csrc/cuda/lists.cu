@@ -63,13 +63,31 @@ void for_each_table(const std::vector<Row>& rows, Run run) {
   }
 }
 
+// Returns whether there was an edit.
+__device__ __forceinline__ bool edit_weights(Pack& weights, uint4 copy_bits, Dtype copy_dtype) {
+  const Pack copies = widen(copy_bits, copy_dtype), expected = rounded(weights, copy_dtype);
+  bool differs = false;
+#pragma unroll
+  for (int e = 0; e < kPack; ++e) {
+    differs |= expected.at[e] != copies.at[e];
+    weights.at[e] = edited(weights.at[e], expected.at[e], copies.at[e]);
+  }
+  return differs;
+}
+
 // `kPacks` packs for each thread of the block, starting at `begin`.
 template <bool kWhole, int kPacks, class Op>
-__device__ __forceinline__ void run_tile(const Op& op, const Array (&arrays)[Op::kSlots], int64_t begin, int64_t end,
-                                         Tally<float>& tally) {
+__device__ __forceinline__ void run_tile(const Op& op, const Array (&arrays)[Op::kSlots], bool take_edits,
+                                         int64_t begin, int64_t end, Tally<float>& tally) {
   const auto index = [&](int k) { return begin + (k * kThreads + threadIdx.x) * kPack; };
   const auto count = [&](int k) { return kWhole ? kPack : pack_count(index(k), end); };
-  uint4 bits[kPacks][Op::kReads];
+  uint4 bits[kPacks][Op::kReads], copy_bits[kPacks];
+  if constexpr (Op::kCopy >= 0) {
+    take_edits &= arrays[Op::kCopy].present();
+#pragma unroll
+    for (int k = 0; k < kPacks; ++k)
+      copy_bits[k] = fetch<kWhole>(arrays[Op::kCopy], index(k), take_edits ? count(k) : 0);
+  }
 #pragma unroll
   for (int s = 0; s < Op::kReads; ++s)
 #pragma unroll
@@ -80,6 +98,10 @@ __device__ __forceinline__ void run_tile(const Op& op, const Array (&arrays)[Op:
     Pack packs[Op::kSlots] = {};
 #pragma unroll
     for (int s = 0; s < Op::kReads; ++s) packs[s] = widen(bits[k][s], arrays[s].dtype);
+    if constexpr (Op::kCopy >= 0) {
+      const bool changed = take_edits && edit_weights(packs[Op::kWeight], copy_bits[k], arrays[Op::kCopy].dtype);
+      if (Op::kStoresOnlyEdits && !changed) continue;
+    }
 #pragma unroll
     for (int e = 0; e < kPack; ++e) {
       float slot[Op::kSlots];
@@ -115,9 +137,10 @@ __global__ void __launch_bounds__(kThreads, 3)  // three resident blocks cap a t
     int64_t index = table.chunk_begin(row);
     const int64_t end = smaller(index + kChunk, table.size[row]);
 #pragma unroll 1
-    for (; aligned && index + kTile <= end; index += kTile) run_tile<true, kPacks>(op, arrays, index, end, tally);
+    for (; aligned && index + kTile <= end; index += kTile)
+      run_tile<true, kPacks>(op, arrays, args.take_edits, index, end, tally);
 #pragma unroll 1
-    for (; index < end; index += kThreads * kPack) run_tile<false, 1>(op, arrays, index, end, tally);
+    for (; index < end; index += kThreads * kPack) run_tile<false, 1>(op, arrays, args.take_edits, index, end, tally);
   }
   if (tally.probe != 0 && args.flag) *args.flag = 1;  // racing threads all write the same value
   if constexpr (Op::kNorms > 0) {

@@ -8,10 +8,24 @@ import sys
 import pytest
 import torch
 
-from apex.kernels import backends
+from apex.kernels import backends, updates
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 LAYOUTS = ["contiguous", "transposed", "misaligned", "gapped"]
+
+_AVERAGING, _DECAY = updates.Averaging((0.9, 0.99), 1e-6, 3), updates.Decay(0.01, 0.02)
+# Each takes the weights, and two lists of positive state.
+UPDATES = {
+    "adam": lambda w, m, v: updates.adam(w, m, v, 0.01, _AVERAGING, _DECAY),
+    "lamb": lambda w, m, v: updates.lamb(w, m, v, 0.01, _AVERAGING, _DECAY),
+    "sgd": lambda w, m, v: updates.sgd(
+        w, m, 0.01, _DECAY, momentum=0.9, dampening=0, nesterov=True, first_run=False
+    ),
+    "adagrad": lambda w, m, v: updates.adagrad(w, v, 0.01, 1e-6, _DECAY),
+    "novograd": lambda w, m, v: updates.novograd(
+        w, m, None, 0.01, _AVERAGING, weight_decay=0.1, reg_inside_moment=True, norm_type=2
+    ),
+}
 
 
 @pytest.fixture(params=["native", "reference"], autouse=True)

@@ -2,9 +2,10 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from L0.run_kernels.backends import DTYPES, LAYOUTS, each_backend, laid_out, new_flag  # noqa: F401
+from L0.run_kernels.backends import DTYPES, LAYOUTS, UPDATES, each_backend, laid_out, new_flag  # noqa: F401
 
 from apex import kernels
+from apex.kernels.updates import Weights
 
 shapes = st.sampled_from([(), (0,), (1,), (5,), (33,), (3, 1, 7), (2, 0, 3), (130, 131), (2, 3, 4, 5)])
 forms = st.tuples(st.sampled_from([*DTYPES, torch.float64]), st.sampled_from(LAYOUTS))
@@ -164,3 +165,54 @@ def test_fingerprint_does_not_depend_on_the_thread_count():
     finally:
         torch.set_num_threads(threads)
     assert results[0] == results[1]
+
+
+@pytest.mark.parametrize("size", [5, 1027, 300_001])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_take_edits_keeps_the_low_bits_of_unedited_elements(device, dtype, size):
+    master = torch.randn(size, device=device)
+    master[:4] = torch.tensor([1e30, torch.inf, 1e-30, torch.nan])
+    copy, expected = master.to(dtype, copy=True), master.clone()
+    for position, value in ((3, 0), (size // 2 + 2, 7), (size - 1, -torch.inf)):
+        copy[position] = expected[position] = value
+    untouched = torch.full((9,), 1 / 3, device=device)
+    kernels.take_edits([copy, untouched.to(dtype, copy=True)], [master, untouched])
+    assert torch.equal(master, expected)
+    assert torch.equal(untouched, torch.full_like(untouched, 1 / 3))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_show_edits_spares_what_was_edited_in_the_copy(device, dtype):
+    def repeated(*values):
+        return torch.tensor(values, device=device).repeat(11)
+
+    nan, masters = torch.nan, repeated(0.1, 0.2, 0.3, 0.4, 0.6)
+    copies, seen = repeated(1, 2, nan, nan, 5).to(dtype), repeated(1, 0, nan, 4, nan).to(dtype)
+    kernels.show_edits([copies], [masters], [seen])
+    expected = [repeated(0.1, 2, 0.3, nan, 5).to(dtype), masters.to(dtype)]
+    torch.testing.assert_close([copies, seen], expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("name", UPDATES)
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_updates_take_edits_as_they_pass(device, name, dtype):
+    def run(skip=0, before=False, take_edits=False):
+        torch.manual_seed(0)
+        grads, masters, m, v = ([torch.rand(size, device=device) for size in (3, 1030)] for _ in range(4))
+        copies = [master.to(dtype, copy=True) for master in masters]
+        copies[1][::7] = 0
+        if before:
+            masters[1][::7] = 0
+        if skip is not None:
+            UPDATES[name](Weights(grads, masters, copies, 0.5, new_flag(device, skip), take_edits), m, v)
+        return [masters, copies, m, v]
+
+    torch.testing.assert_close(run(take_edits=True), run(before=True), rtol=0, atol=0)
+    torch.testing.assert_close(run(skip=1, take_edits=True), run(skip=None), rtol=0, atol=0)
+    assert run()[0][1][::7].abs().mean() > 0.25  # unasked, an update only writes to the copies
+
+
+def test_large_tensors_may_overlap_too(device):
+    values = torch.arange(600_000.0, device=device)
+    kernels.scale([values[:-1]], [values[1:]], 1.0)
+    assert torch.equal(values[1:], torch.arange(599_999.0, device=device))
