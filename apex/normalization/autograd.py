@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from apex.kernels import norms
+from apex.kernels.autograd import has_memory
 from apex.normalization.standard import norm_in_dtype
 
 
@@ -43,7 +44,7 @@ class FusedNorm(torch.autograd.Function):
                 raise RuntimeError("A second derivative needs the norm's input: set memory_efficient=False.")
             return _differentiable_backward(dy, [saved, weight, bias], needed, settings)
         norm = norms.Norm(settings.shape, weight, bias, settings.centered)
-        ops = norms.kernel_for(norm, dy, saved) if _has_memory(dy) else None
+        ops = norms.kernel_for(norm, dy, saved) if has_memory(dy) else None
         grads = norms.backward(
             ops,
             dy,
@@ -84,11 +85,3 @@ def _is_invertible(x: Tensor, y: Tensor, rstd: Tensor, norm: norms.Norm, eps: fl
         safe &= norm.bias.abs() <= size
     # Where eps outweighs the variance, the normalized values are tiny and drown in the bias.
     return bool(safe.all() & (rstd.square().mean() * eps <= 0.5))
-
-
-def _has_memory(tensor: Tensor) -> bool:
-    """False for the gradients of a batched backward pass, and for the lazy zeros that `sgn` passes back."""
-    try:
-        return tensor.data_ptr() != 0
-    except RuntimeError:
-        return False

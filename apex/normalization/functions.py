@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from apex.kernels.autograd import TraceableFunction
 from apex.normalization.routing import normalize
 from apex.normalization.standard import Shape
 
@@ -91,22 +92,19 @@ def manual_rms_norm(input: Tensor, normalized_shape: Shape, weight: Tensor | Non
     return weight * (y.type_as(weight) if weight.element_size() == 2 else y)
 
 
-# Programs use these through `apply` alone. They are not autograd.Functions, which tracers cannot see through.
-
-
-class FusedLayerNormFunction:
+class FusedLayerNormFunction(TraceableFunction):
     @staticmethod
     def apply(input: Tensor, normalized_shape: Shape, eps: float, memory_efficient: bool = False) -> Tensor:
         return normalize(input, normalized_shape, None, None, eps, True, memory_efficient=memory_efficient)
 
 
-class FusedRMSNormFunction:
+class FusedRMSNormFunction(TraceableFunction):
     @staticmethod
     def apply(input: Tensor, normalized_shape: Shape, eps: float, memory_efficient: bool = False) -> Tensor:
         return normalize(input, normalized_shape, None, None, eps, False, memory_efficient=memory_efficient)
 
 
-class FusedLayerNormAffineFunction:
+class FusedLayerNormAffineFunction(TraceableFunction):
     _mixed = False
 
     @classmethod
@@ -122,7 +120,7 @@ class FusedLayerNormAffineFunction:
         return normalize(input, normalized_shape, weight, bias, eps, True, cls._mixed, memory_efficient)
 
 
-class FusedRMSNormAffineFunction:
+class FusedRMSNormAffineFunction(TraceableFunction):
     _mixed = False
 
     @classmethod

@@ -1,0 +1,3 @@
+from apex.contrib.xentropy.softmax_xentropy import SoftmaxCrossEntropyLoss
+
+__all__ = ["SoftmaxCrossEntropyLoss"]
