@@ -1,1 +1,1 @@
-"""Only `clip_grad`. Libraries probe for the rest and fall back to torch: see docs/compatibility.md."""
+"""Libraries probe for what is absent here, and fall back to torch: see docs/compatibility.md."""

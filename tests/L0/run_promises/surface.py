@@ -14,6 +14,10 @@ MODULES = [
     "apex.amp",
     "apex.amp.export.onnx",
     "apex.contrib.clip_grad",
+    "apex.contrib.group_norm",
+    "apex.contrib.layer_norm",
+    "apex.contrib.layer_norm.layer_norm",
+    "apex.contrib.xentropy",
     "apex.fp16_utils",
     "apex.fused_dense",
     "apex.mlp",
@@ -27,6 +31,9 @@ MODULES = [
     "apex.parallel.optimized_sync_batchnorm",
     "apex_C",
     "fused_layer_norm_cuda",
+    "scaled_masked_softmax_cuda",
+    "scaled_softmax_cuda",
+    "scaled_upper_triang_masked_softmax_cuda",
 ]
 SINGLE_NAMES = [
     "apex.DeprecatedFeatureWarning",
