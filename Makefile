@@ -1,13 +1,13 @@
 PYTHON ?= python3
 VENV := .venv
 CPU_VENV := .venv-cpu
-SIMULATED_PYTHON := $(CPU_VENV)/bin/python tests/cuda_sim
+OLDEST_VENV := .venv-oldest
 BUILD_INPUTS := pyproject.toml setup.py build_toolchain.py shims $(shell find csrc -type f)
 # One thread for each of pytest's workers, and bytecode for the many processes that the tests start.
 PYTEST_ENV := env -u PYTHONDONTWRITEBYTECODE OMP_NUM_THREADS=1
 PYTEST_FLAGS ?= -q -n auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test lint test-cpu-torch test-sim
+.PHONY: demo test lint test-cpu-torch test-sim test-oldest-torch gpu-report
 
 demo: $(VENV)/demo.stamp
 	$(VENV)/bin/python examples/digits.py
@@ -27,9 +27,18 @@ test-cpu-torch: $(CPU_VENV)/test.stamp
 		tests/L0/amp_export tests/L0/run_kernels tests/L0/run_optimizers tests/L0/run_fused_layer_norm \
 		tests/L0/run_package/test_torch_private.py --ignore tests/L0/run_kernels/test_cuda_on_host.py
 
-# Every CUDA test, on two simulated devices. See docs/gpu-testing.md.
+# The same wheel on the oldest torch that apex supports. Not in CI, since it is another download of several GB.
+test-oldest-torch: $(OLDEST_VENV)/test.stamp
+	$(PYTEST_ENV) $(OLDEST_VENV)/bin/pytest $(PYTEST_FLAGS) tests/L0/amp_export tests/L0/amp_onnx tests/L0/run_amp \
+		tests/L0/run_package/test_torch_private.py
+
+# See docs/gpu-testing.md. PARTS="build tests" runs only those.
+gpu-report: $(VENV)/report.stamp
+	$(VENV)/bin/python tests/gpu_report.py $(PARTS)
+
+# That report, and so every CUDA test, on two simulated devices.
 test-sim: $(CPU_VENV)/test.stamp
-	$(PYTEST_ENV) $(SIMULATED_PYTHON) -m pytest $(PYTEST_FLAGS) -m "cuda and not torchvision" tests/cuda_sim tests/L0
+	$(PYTEST_ENV) $(CPU_VENV)/bin/python tests/cuda_sim tests/gpu_report.py --output build/gpu-report.md $(PARTS)
 
 $(VENV)/torch.stamp:
 	$(PYTHON) -m venv $(VENV)
@@ -41,9 +50,23 @@ $(VENV)/demo.stamp $(VENV)/test.stamp: $(VENV)/%.stamp: $(VENV)/torch.stamp $(BU
 	PATH="$(CURDIR)/$(VENV)/bin:$$PATH" $(VENV)/bin/pip install --no-build-isolation -e ".[$*]"
 	touch $@
 
-$(CPU_VENV)/test.stamp: $(VENV)/test.stamp tests/clients/requirements.txt $(shell find apex shims -name '*.py')
+# Without the kernels, whose build is a part of the report and may fail.
+$(VENV)/report.stamp: $(VENV)/torch.stamp pyproject.toml
+	APEX_CPP_EXT=0 APEX_CUDA_EXT=0 $(VENV)/bin/pip install --no-build-isolation -e ".[test]"
+	touch $@
+
+dist/wheel.stamp: $(VENV)/test.stamp $(shell find apex shims -name '*.py')
 	rm -rf dist
 	PATH="$(CURDIR)/$(VENV)/bin:$$PATH" $(VENV)/bin/pip wheel --no-build-isolation --no-deps -w dist .
+	touch $@
+
+$(OLDEST_VENV)/test.stamp: dist/wheel.stamp
+	$(PYTHON) -m venv $(OLDEST_VENV)
+	$(OLDEST_VENV)/bin/pip install torch==2.10.0 torchvision==0.25.0 "$$(echo dist/*.whl)[test]"
+	$(OLDEST_VENV)/bin/pip install --no-deps --force-reinstall dist/*.whl
+	touch $@
+
+$(CPU_VENV)/test.stamp: dist/wheel.stamp tests/clients/requirements.txt
 	$(PYTHON) -m venv $(CPU_VENV)
 	$(CPU_VENV)/bin/pip install torch==2.13.0 -r tests/clients/requirements.txt \
 		"$$(echo dist/*.whl)[demo]" hypothesis pytest pytest-xdist pyro-ppl tensorboard

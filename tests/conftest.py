@@ -1,3 +1,4 @@
+import importlib.util
 import sys
 
 import cuda_sim
@@ -23,9 +24,23 @@ def pytest_runtest_setup(item):
     for marker in item.iter_markers("cuda"):
         if torch.cuda.device_count() < (devices := marker.kwargs.get("devices", 1)):
             pytest.skip(f"needs {devices} CUDA device(s); `make test-sim` simulates two")
+    if item.get_closest_marker("torchvision") and not importlib.util.find_spec("torchvision"):
+        pytest.skip("torchvision has no build for the CPU-only torch")
     for marker in item.iter_markers("not_simulated"):
         if gpu.SIMULATED:
             pytest.skip(f"needs a real GPU: {marker.args[0]}")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """The simulator names its own limits, such as sparse tensors, when a test runs into one."""
+    try:
+        return (yield)
+    except Exception as error:
+        for cause in (error, error.__context__):
+            if isinstance(cause, NotImplementedError) and str(cause).startswith("cuda_sim has no"):
+                pytest.skip(f"needs a real GPU: {cause}")
+        raise
 
 
 @pytest.fixture(params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])

@@ -231,7 +231,7 @@ def test_zero_grad_discards(level, owner, set_to_none):
         lambda model, optimizer: nn.utils.clip_grad_norm_(amp.master_params(optimizer), 0.01),
         lambda model, optimizer: nn.utils.clip_grad_norm_(model.parameters(), 0.01),
         lambda model, optimizer: model.weight.grad.data.zero_(),
-        lambda model, optimizer: model(batch(9)).sum().backward(),
+        lambda model, optimizer: model(batch(9).to(model.weight.device)).sum().backward(),
     ],
 )
 def test_a_fused_step_sees_the_gradients_that_any_other_would(meddle, device):

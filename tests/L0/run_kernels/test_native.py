@@ -45,6 +45,7 @@ def test_cuda_module_links_and_loads():
     assert backends.backend("cuda").description.startswith("native, CUDA")
 
 
+@pytest.mark.not_simulated("the emulator would take hours")
 def test_sizes_beyond_32_bits(device, ops):
     # Untouched pages cost no memory on the CPU, and read as zeros when they come straight from the system.
     size = 2**31 + 40

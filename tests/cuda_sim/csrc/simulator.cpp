@@ -139,9 +139,40 @@ struct BelowDispatchLayers : c10::impl::ExcludeDispatchKeyGuard {
 
 void call_cpu_kernel(const Op& op, Stack& stack) { op.redispatchBoxed(DispatchKeySet(DispatchKey::CPU), &stack); }
 
+bool is_product(const Op& op) {
+  return is_one_of(op, {"mm", "bmm", "addmm", "baddbmm", "_convolution", "convolution_backward"});
+}
+
+bool has_out_dtype(const Op& op) { return is_product(op) && op.operator_name().overload_name.starts_with("dtype"); }
+
+Tensor as_float(const Tensor& tensor) { return tensor.to(at::kFloat); }
+
+// CUDA sums a 16-bit product in float32 and rounds once. That is also many times faster than the CPU's own way.
+void call_product(const Op& op, Stack& stack) {
+  const std::vector<Tensor> operands = tensors_in(stack);
+  const at::ScalarType dtype = operands[0].scalar_type();
+  const bool alike = std::ranges::all_of(operands, [&](const Tensor& each) { return each.scalar_type() == dtype; });
+  if (!alike || !at::isReducedFloatingType(dtype)) return call_cpu_kernel(op, stack);
+  stack = map_tensors(stack, as_float);
+  call_cpu_kernel(op, stack);
+  stack = map_tensors(stack, [&](const Tensor& result) { return result.to(dtype); });
+}
+
+// Only CUDA has the products that read 16 bits and write float32.
+void call_widening_product(const Op& op, Stack& stack) {
+  const auto out_dtype = stack.begin() + op.schema().argumentIndexWithName("out_dtype").value();
+  TORCH_CHECK_NOT_IMPLEMENTED(out_dtype->toScalarType() == at::kFloat, "cuda_sim has no other out_dtype than float32");
+  stack.erase(out_dtype);
+  stack = map_tensors(stack, as_float);
+  const char* overload = op.schema().is_mutable() ? "out" : "";
+  call_cpu_kernel(c10::Dispatcher::singleton().findSchemaOrThrow(op.operator_name().name.c_str(), overload), stack);
+}
+
 void call_cpu_kernel_as_cuda(const Op& op, Stack& stack) {
   round_factors_to_tf32(op, stack);
   widen_softmax(op, stack);
+  if (has_out_dtype(op)) return call_widening_product(op, stack);
+  if (is_product(op) && !op.schema().is_mutable()) return call_product(op, stack);
   try {
     call_cpu_kernel(op, stack);
   } catch (const c10::Error& error) {
@@ -243,6 +274,7 @@ std::optional<torch::CppFunction> aten_kernel(const Op& op) {
   // These have one kernel for all devices, which would look for cuDNN or CUDA's own copy.
   if (is_one_of(op, {"copy_", "_convolution", "convolution_backward"}) && op.operator_name().overload_name.empty())
     return boxed<run_on_host>();
+  if (has_out_dtype(op)) return boxed<run_on_host>();
   if (!op.hasKernelForDispatchKey(DispatchKey::CPU)) return std::nullopt;  // made of other ops
   if (name_of(op) == "native_dropout") return boxed<run_as_one_op>();  // so it draws from the device's generator
   const bool sets_storage = name_of(op) == "set_" && !op.operator_name().overload_name.empty();
