@@ -6,7 +6,15 @@ import warnings
 
 import torch
 
-_SUBPACKAGES = ("amp", "fp16_utils", "multi_tensor_apply", "normalization", "optimizers", "parallel")
+_SUBPACKAGES = (
+    "amp",
+    "contrib",
+    "fp16_utils",
+    "multi_tensor_apply",
+    "normalization",
+    "optimizers",
+    "parallel",
+)
 __all__ = [*_SUBPACKAGES]
 
 

@@ -22,7 +22,7 @@ each_optimizer = pytest.mark.parametrize("kind", ["sgd", "fused"])
         "apex.RNN",
         "apex.pyprof",
         "apex.reparameterization",
-        *(f"apex.contrib.{name}" for name in ("optimizers", "sparsity", "groupbn")),
+        *(f"apex.contrib.{name}" for name in ("sparsity", "groupbn")),
         *("fused_adam_cuda", "xentropy_cuda", "fast_layer_norm", "syncbn", "mlp_cuda", "fused_dense_cuda"),
     ],
 )

@@ -10,7 +10,8 @@ from apex import amp
 from apex.parallel import convert_syncbn_model
 
 pytest.importorskip("timm", reason="needs torchvision, which has no build for the CPU-only torch")
-import timm.optim  # noqa: E402
+import timm.optim
+
 fast_norm = timm.layers.fast_norm
 
 
