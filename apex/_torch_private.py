@@ -88,6 +88,26 @@ def jit_tracing_paused() -> Iterator[None]:
         _C._set_tracing_state(state)
 
 
+class ThreadDispatchMode(TorchDispatchMode):
+    """A dispatch mode that leaves alone the process-wide flags that torch's own `with` saves and restores."""
+
+    supports_higher_order_operators = True
+
+    # On older torch, only those flags tell a compiled function to run as written.
+    if hasattr(sys.modules[TorchDispatchMode.__module__], "any_torch_dispatch_mode_on_stack"):
+
+        def __enter__(self) -> Any:
+            _C._push_on_torch_dispatch_stack(self)
+            return self
+
+        def __exit__(self, *exception: Any) -> None:
+            _C._pop_torch_dispatch_stack(None)
+
+
+def argument_types(op: Any) -> dict[str, str]:
+    return {argument.name: str(argument.type) for argument in op._schema.arguments}
+
+
 class _StopAtFirstOp(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:

@@ -11,7 +11,7 @@ from apex.amp.export.onnx.calls import example_call, require_dynamic, sample_cal
 from apex.amp.export.onnx.destination import Destination
 from apex.amp.export.onnx.report import ExportReport
 from apex.amp.export.onnx.request import Request
-from apex.amp.export.onnx.subject import Selector, select_modules, unwrap, with_fp32_script
+from apex.amp.export.onnx.subject import Selector, input_device, select_modules, unwrap, with_fp32_script
 from apex.amp.export.onnx.worker import worker
 
 
@@ -63,6 +63,8 @@ def export_onnx(
         exporter.get("dynamic_axes") and not exporter.get("dynamic_shapes")
     )
     example = example_call(inner, args, exporter.pop("kwargs", None), reorder=reorder)
+    if device := input_device(model):
+        example = example.replacing({index: x.to(device) for index, x in example.tensors.items()})
     calls = sample_calls(example, samples)
     if not (exporter.get("dynamic_shapes") or exporter.get("dynamic_axes")):
         for number, call in enumerate(calls):

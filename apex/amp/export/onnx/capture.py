@@ -12,10 +12,8 @@ import onnx_ir as ir
 import torch
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 
-from apex import _torch_private
 from apex.amp.export.onnx.calls import Call, result_leaves
 from apex.amp.export.onnx.graph.values import give_own_node
-from apex.amp.export.wrappers import set_for_now
 
 ANY_SIZE = range(1, sys.maxsize)
 
@@ -113,8 +111,7 @@ def capture_with_torchscript(
             outputs = [i for i, leaf in enumerate(results) if isinstance(leaf, torch.Tensor | int | float)]
         else:
             flat = _FlatCall(model, call)
-            with _uncompiled_children(model):
-                torch.onnx.export(flat, tuple(call.copy().tensors.values()), path, **options)
+            torch.onnx.export(flat, tuple(call.copy().tensors.values()), path, **options)
             outputs = flat.outputs
     traced = ir.load(path)
     graph = traced.graph
@@ -140,18 +137,6 @@ def _drop_wrapper_from_names(graph: ir.Graph) -> None:
     for node in graph.all_nodes():
         if node.name and node.name.startswith("/model/"):
             node.name = node.name.removeprefix("/model")
-
-
-@contextlib.contextmanager
-def _uncompiled_children(model: torch.nn.Module) -> Iterator[None]:
-    """The tracer refuses whatever torch.compile has wrapped."""
-    with contextlib.ExitStack() as undo:
-        for module in model.modules():
-            if (inner := _torch_private.uncompiled(module)) is not module:
-                set_for_now(module, "forward", inner, undo)
-            elif getattr(module, _torch_private.COMPILED_CALL, None) is not None:
-                set_for_now(module, _torch_private.COMPILED_CALL, None, undo)
-        yield
 
 
 @contextlib.contextmanager

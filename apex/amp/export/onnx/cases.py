@@ -11,7 +11,7 @@ from apex.amp.export.onnx.calls import Call, require_dynamic, to_numpy
 from apex.amp.export.onnx.capture import ANY_SIZE, Capture
 from apex.amp.export.onnx.graph.job import PASSED, Case, unverified
 from apex.amp.export.onnx.graph.values import name_of
-from apex.amp.export.onnx.subject import run_eagerly
+from apex.amp.export.onnx.reference import run_eagerly
 
 
 class Cases:
@@ -57,7 +57,7 @@ class Cases:
         axes = self._axes if self._needs_second_size else {}
         for call, is_resized in probe.candidates(self._example, axes, seed):
             try:
-                results = run_eagerly(self._model, call)
+                results = run_eagerly(self._model, call, made_up=True)
             except Exception:  # any refusal only means that this guess was no valid input
                 continue
             shapes = ", ".join(str(tuple(tensor.shape)) for tensor in call.tensors.values())

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import shutil
+import threading
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -17,15 +18,17 @@ from apex.amp.export.onnx.cases import Cases
 from apex.amp.export.onnx.destination import Destination
 from apex.amp.export.onnx.graph import files
 from apex.amp.export.onnx.graph.job import PASSED, Job, Outcome, UnseenInputFailed, unverified
+from apex.amp.export.onnx.reference import evaluating, run_eagerly, undoing_forward
 from apex.amp.export.onnx.report import ExportReport
 from apex.amp.export.onnx.request import Request
 from apex.amp.export.onnx.scopes import modules_of_nodes
-from apex.amp.export.onnx.subject import evaluating, run_eagerly, undoing_forward
 from apex.amp.export.onnx.tidy import tidy
 from apex.amp.export.onnx.worker import Build
 from apex.amp.export.weights import fp32_weights
 
 _RETRIES = 2
+# torch's exporters keep their state in globals, so two at once would break each other.
+_EXPORTING = threading.RLock()
 
 
 def run(request: Request, destination: Destination, scratch: Path, build: Build) -> ExportReport:
@@ -34,7 +37,7 @@ def run(request: Request, destination: Destination, scratch: Path, build: Build)
         announce = progress.set_description_str
         announce("exporting in fp32")
         model = request.model
-        with evaluating(model), export_mode("fp32") as export, fp32_weights([model]):
+        with _EXPORTING, evaluating(model), export_mode("fp32") as export, fp32_weights([model]):
             job, cases = _export_fp32(request, scratch, destination.path.name)
             cases.add_samples(request.samples)
             outcome = _build(job, cases, build, announce)

@@ -89,6 +89,7 @@ def _varied(call: Call, generator: torch.Generator, shift: int) -> Iterator[Call
     bold = {index: _shuffled(tensor, generator, shift, mirror=True) for index, tensor in data.items()}
     yield call.replacing(padded | bold)
     yield call.replacing({index: _shuffled(x, generator, shift, mirror=False) for index, x in data.items()})
+    yield call.replacing({index: x.flip(0) for index, x in data.items() if x.ndim})
     yield call.replacing(
         {index: tensor * 0.9 for index, tensor in data.items() if tensor.is_floating_point()}
     )

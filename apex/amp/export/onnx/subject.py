@@ -1,16 +1,13 @@
 """The model under export: unwrapped, in eval mode, and afterwards as it was."""
 
-import contextlib
 import copy
 import fnmatch
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
 from apex import _torch_private
-from apex.amp.export.onnx.calls import Call, result_leaves
-from apex.amp.export.snapshots import ModuleStates, RandomState
 
 Selector = torch.nn.Module | type[torch.nn.Module] | str
 
@@ -61,27 +58,6 @@ def _is_a(module: torch.nn.Module, kind: type) -> bool:
     return isinstance(module, kind)
 
 
-@contextlib.contextmanager
-def evaluating(model: torch.nn.Module) -> Iterator[None]:
-    """Eval mode, without the caller's autocast or fused attention, which zeroes padding and never exports."""
-    flags = {module: module.training for module in model.modules() if hasattr(module, "training")}
-    fast_path = torch.backends.mha.get_fastpath_enabled()
-    try:
-        torch.backends.mha.set_fastpath_enabled(False)
-        if any(flags.values()):
-            model.eval()
-        with contextlib.ExitStack() as stack:
-            for device_type in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
-                stack.enter_context(torch.autocast(device_type, enabled=False))
-            yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(fast_path)
-        if flags.get(model):
-            model.train()
-        for module, flag in flags.items():
-            module.training = flag
-
-
 def with_fp32_script(model: torch.nn.Module) -> torch.nn.Module:
     """TorchScript's weights cannot be swapped for a while, so a 16-bit scripted model is copied."""
     if isinstance(model, torch.jit.ScriptModule):
@@ -92,22 +68,7 @@ def with_fp32_script(model: torch.nn.Module) -> torch.nn.Module:
     return model
 
 
-@contextlib.contextmanager
-def undoing_forward(model: torch.nn.Module) -> Iterator[None]:
-    """Undo what a forward pass does to buffers, attributes and random state, so every pass starts alike."""
-    modules, random_state = ModuleStates(), RandomState()
-    modules.add(model)
-    try:
-        yield
-    finally:
-        modules.note_changes(None)
-        modules.restore()
-        random_state.restore()
-
-
-def run_eagerly(model: torch.nn.Module, call: Call) -> list[Any]:
-    """The leaves of the model's result."""
-    args, kwargs = call.copy().arguments()
-    with undoing_forward(model), torch.no_grad(), torch.compiler.set_stance("force_eager"):
-        leaves = result_leaves(model(*args, **kwargs))
-        return [leaf.clone() if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+def input_device(model: torch.nn.Module) -> torch.device | None:
+    """Where the parallel wrapper around the model, if any, would have moved its inputs."""
+    model = _torch_private.uncompiled(model)
+    return next(model.parameters(), torch.empty(0)).device if getattr(model, "device_ids", None) else None
