@@ -13,6 +13,9 @@ from pathlib import Path
 from types import ModuleType
 
 OLDEST_TORCH = (2, 10)
+FIRST_TORCH_ON_CXX20 = (2, 12)
+# The oldest architecture behind each name that TORCH_CUDA_ARCH_LIST may hold.
+FAMILIES = {"Kepler": 35, "Maxwell": 50, "Pascal": 60, "Volta": 70, "Ada": 89, "Hopper": 90, "Blackwell": 100}
 
 
 class Unavailable(Exception):
@@ -34,8 +37,19 @@ def _run(*command: str) -> str:
 def _compile_sample(command: list[str], suffix: str) -> str:
     with tempfile.TemporaryDirectory() as folder:
         source = Path(folder, f"sample{suffix}")
-        source.write_text("#include <optional>\nstd::optional<int> sample;\n")
-        return _run(*command, "-std=c++17", "-c", str(source), "-o", str(Path(folder, "sample.o")))
+        # nvcc only warns of a standard that its host compiler lacks, so the sample needs a header from it.
+        source.write_text(f"#include <{'concepts' if cxx_standard() == 20 else 'optional'}>\n")
+        flags = [f"-std=c++{cxx_standard()}", "-c"]
+        return _run(*command, *flags, str(source), "-o", str(Path(folder, "sample.o")))
+
+
+def _release(torch: ModuleType) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
+
+
+def cxx_standard() -> int:
+    """The standard that torch's headers are written in. The probes and the build both use it."""
+    return 20 if _release(find_torch()) >= FIRST_TORCH_ON_CXX20 else 17
 
 
 def find_torch() -> ModuleType:
@@ -45,7 +59,7 @@ def find_torch() -> ModuleType:
         raise Unavailable(
             "torch cannot be imported here; install it first, and pass --no-build-isolation to pip"
         ) from None
-    if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < OLDEST_TORCH:
+    if _release(torch) < OLDEST_TORCH:
         raise Unavailable(
             f"torch {torch.__version__} is too old; install {'.'.join(map(str, OLDEST_TORCH))} or later"
         )
@@ -61,7 +75,9 @@ def find_compiler() -> str:
     try:
         _compile_sample(command, ".cpp")
     except Unavailable as error:
-        raise Unavailable(f"{error}; install g++ or clang++, or name one in CXX") from None
+        raise Unavailable(
+            f"{error}; install a g++ or clang++ that knows C++{cxx_standard()}, or name one in CXX"
+        ) from None
     return _run(*command, "--version").partition("\n")[0]
 
 
@@ -95,17 +111,44 @@ def find_nvcc() -> str:
 
 
 def _choose_architectures(torch: ModuleType, nvcc: str) -> str:
-    if (chosen := os.environ.get("TORCH_CUDA_ARCH_LIST", "")) not in ("", "native"):
-        return f"{chosen} (from TORCH_CUDA_ARCH_LIST)"
-    if torch.cuda.is_available():
-        return "the visible GPUs"
-
-    def numbers(names: list[str]) -> set[int]:
-        return {int(name[3:]) for name in names if re.fullmatch(r"sm_\d+", name)}
-
-    known = numbers(_run(nvcc, "--list-gpu-code").split())
+    """Set TORCH_CUDA_ARCH_LIST to what is wanted and nvcc has a target for, and describe it."""
+    targets = _numbers(_run(nvcc, "--list-gpu-code").split())
     # Some releases of torch list their architectures only when a GPU is visible.
-    wanted = numbers(torch.cuda.get_arch_list()) or {70, 75, 80, 86, 90, 100, 120}
-    chosen = ";".join(f"{number // 10}.{number % 10}" for number in sorted(wanted & known)) + "+PTX"
+    of_torch = _numbers(torch.cuda.get_arch_list()) or {70, 75, 80, 86, 90, 100, 120}
+    if (setting := os.environ.get("TORCH_CUDA_ARCH_LIST", "")) not in ("", "native"):
+        wanted, origin = setting.replace(";", " ").split(), "from TORCH_CUDA_ARCH_LIST"
+    elif torch.cuda.is_available():
+        cards = map(torch.cuda.get_device_capability, range(torch.cuda.device_count()))
+        usable = {target for target in targets if target <= max(of_torch)}
+        # A card that is newer than the tools runs the code of the last architecture before it.
+        numbers = {10 * major + minor for major, minor in cards}
+        wanted = _names({max((target for target in usable if target <= n), default=n) for n in numbers})
+        origin = "the visible GPUs"
+    else:
+        wanted, origin = (
+            _names(of_torch & targets),
+            "no GPU is visible; set TORCH_CUDA_ARCH_LIST to build fewer",
+        )
+
+    def is_skipped(name: str) -> bool:
+        stem = name.partition("+")[0]
+        number = int(digits) if (digits := re.sub(r"\D", "", stem)) else FAMILIES.get(stem)
+        return number is not None and number not in targets
+
+    chosen = ";".join(name for name in wanted if not is_skipped(name))
+    skipped = ", ".join(name.removesuffix("+PTX") for name in wanted if is_skipped(name))
+    if not chosen:
+        raise Unavailable(
+            f"nvcc has no target for {skipped} ({origin}); use a CUDA toolkit and a torch that do"
+        )
     os.environ["TORCH_CUDA_ARCH_LIST"] = chosen
-    return f"{chosen} (no GPU is visible; set TORCH_CUDA_ARCH_LIST to build fewer)"
+    return f"{chosen} ({origin})" + (f", skipping {skipped}, which nvcc has no target for" if skipped else "")
+
+
+def _numbers(codes: list[str]) -> set[int]:
+    return {int(code[3:]) for code in codes if re.fullmatch(r"sm_\d+", code)}
+
+
+def _names(numbers: set[int]) -> list[str]:
+    """The newest also as PTX, which later cards can compile."""
+    return [f"{n // 10}.{n % 10}" + "+PTX" * (n == max(numbers)) for n in sorted(numbers)]

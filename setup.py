@@ -12,7 +12,7 @@ from setuptools import Extension, find_packages, setup
 
 sys.path.insert(0, str(Path(__file__).parent))
 
-from build_toolchain import OLDEST_TORCH, Unavailable, find_compiler, find_nvcc
+from build_toolchain import OLDEST_TORCH, Unavailable, cxx_standard, find_compiler, find_nvcc
 
 # module: (upstream's environment variable, upstream's flag, the check of its tools)
 MODULES = {
@@ -57,7 +57,8 @@ def extension(module: str) -> Extension:
     from torch.utils.cpp_extension import CppExtension, CUDAExtension
 
     # Only LibTorch's stable C interface is used, so the binary outlives the torch it was built with.
-    common = ["-O3", f"-DTORCH_TARGET_VERSION=0x{OLDEST_TORCH[0]:02x}{OLDEST_TORCH[1]:02x}000000000000"]
+    target = f"-DTORCH_TARGET_VERSION=0x{OLDEST_TORCH[0]:02x}{OLDEST_TORCH[1]:02x}000000000000"
+    common = ["-O3", f"-std=c++{cxx_standard()}", target]
     cxx = [*common, "-g0", "-fvisibility=hidden", "-fno-math-errno", "-ffp-contract=fast"]
     return (CUDAExtension if module == "cuda" else CppExtension)(
         f"apex.kernels._{module}",

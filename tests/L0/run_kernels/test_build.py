@@ -49,6 +49,56 @@ def test_required_kernels_make_missing_tools_an_error(setup, flags, environment)
     assert "requires the" in output
 
 
+def script(path, body):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(f"#!/bin/sh\n{body}\n")
+    path.chmod(0o755)
+    return str(path)
+
+
+@pytest.mark.parametrize(("version", "required"), [("2.10.0", 0), ("2.14.1", 1)])
+def test_a_compiler_without_cxx20_serves_only_an_older_torch(setup, tmp_path, version, required):
+    old = script(tmp_path / "old", 'case "$*" in *c++20*) echo "unrecognized option"; exit 1;; esac')
+    check = "import build_toolchain; build_toolchain.find_compiler()"
+    source = f'__version__ = "{version}"\nclass version: cuda = None'
+    (tmp_path / "torch.py").write_text(source)
+    assert run_python("-c", check, cwd=ROOT, CXX=old, PYTHONPATH=str(tmp_path)).returncode == required
+    if required:
+        status, output = setup(torch_source=source, CXX=old)
+        assert status == 0
+        assert "skipping the CPU kernels" in output and "knows C++20" in output
+
+
+@pytest.mark.parametrize(
+    ("cards", "setting", "verdict"),
+    [
+        ([(6, 1), (8, 6)], "", "for 8.6+PTX (the visible GPUs), skipping 6.1,"),
+        ([(8, 9), (13, 0)], "native", "for 8.6;9.0+PTX (the visible GPUs)\n"),
+        ([(6, 1)], "", "Unavailable: nvcc has no target for 6.1 (the visible GPUs)"),
+        (
+            [],
+            "Pascal 7.0;8.0 9.0a+PTX",
+            "for 8.0;9.0a+PTX (from TORCH_CUDA_ARCH_LIST), skipping Pascal, 7.0,",
+        ),
+        ([], "", "for 8.0;9.0+PTX (no GPU is visible"),
+    ],
+)
+def test_architectures_that_nvcc_lacks_are_skipped(tmp_path, cards, setting, verdict):
+    tool = script(tmp_path / "bin/nvcc", "echo release 13.0 sm_75 sm_80 sm_86 sm_90 sm_120")
+    (tmp_path / "torch.py").write_text(f"""
+__version__ = "2.14.1"
+class version: cuda = "13.0"
+class cuda:
+    is_available = device_count = {cards}.__len__
+    get_device_capability = {cards}.__getitem__
+    get_arch_list = ["sm_70", "sm_80", "sm_90", "compute_90"].copy
+""")
+    environment = {"CUDA_HOME": str(tmp_path), "PYTHONPATH": str(tmp_path), "TORCH_CUDA_ARCH_LIST": setting}
+    check = "import build_toolchain; print(build_toolchain.find_nvcc())"
+    done = run_python("-c", check, cwd=ROOT, CXX=tool, **environment)
+    assert verdict in done.stdout + done.stderr
+
+
 def test_zero_skips_and_nonsense_is_refused(setup):
     status, output = setup(APEX_CPP_EXT="0", APEX_CUDA_EXT="0")
     assert (status, output.count("_EXT=0")) == (0, 2)

@@ -3,6 +3,7 @@
 import os
 import warnings
 
+import gpu
 import numpy
 import pytest
 import torch
@@ -10,7 +11,7 @@ from L0.run_kernels.backends import new_flag, run_python
 
 import apex.__main__
 from apex import kernels
-from apex.kernels import backends, dispatch, self_check, updates
+from apex.kernels import backends, dispatch, norms, self_check, updates
 from apex.normalization import FusedLayerNorm
 from apex.optimizers import FusedAdam
 
@@ -70,6 +71,20 @@ def test_raw_ops_refuse_what_would_corrupt_memory(device, ops):
     ):
         with pytest.raises(RuntimeError, match="apex"):
             call()
+
+
+@pytest.mark.cuda
+def test_a_failed_scratch_allocation_is_torchs_own_error():
+    x = torch.ones(1, 1 << 23, device="cuda", dtype=torch.float16)
+    norm, statistics = norms.Norm(x.shape[1:], x[0], x[0], centered=True), torch.ones(2, 1, device="cuda")
+    torch.cuda.empty_cache()
+    room = torch.cuda.memory_allocated() + 4.5 * x.nbytes  # the results take 3, and the partial sums 4 more
+    torch.cuda.set_per_process_memory_fraction(room / torch.cuda.get_device_properties(0).total_memory)
+    try:
+        with pytest.raises(torch.OutOfMemoryError, match="apex" if gpu.SIMULATED else None):
+            norms.backward(norms.kernel_for(norm, x), x, x, statistics, norm, x.dtype)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
 
 
 def test_command_checks_the_portable_kernels(ops):
