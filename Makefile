@@ -21,11 +21,12 @@ lint: $(VENV)/test.stamp
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/mypy
 
-# The wheel that was built against the newest torch, on an older one and beside transformers 4.
+# The wheel that was built against the newest torch, on an older one and beside the libraries that use it.
 test-cpu-torch: $(CPU_VENV)/test.stamp
 	$(PYTEST_ENV) APEX_CUDA_EXT= $(CPU_VENV)/bin/pytest $(PYTEST_FLAGS) -m "not torchvision" tests/clients \
 		tests/L0/amp_export tests/L0/run_kernels tests/L0/run_optimizers tests/L0/run_fused_layer_norm \
 		tests/L0/run_package/test_torch_private.py --ignore tests/L0/run_kernels/test_cuda_on_host.py
+	$(PYTEST_ENV) $(CPU_VENV)/bin/python tests/cuda_sim -m pytest $(PYTEST_FLAGS) -m cuda tests/clients
 
 # The same wheel on the oldest torch that apex supports. Not in CI, since it is another download of several GB.
 test-oldest-torch: $(OLDEST_VENV)/test.stamp
@@ -66,9 +67,11 @@ $(OLDEST_VENV)/test.stamp: dist/wheel.stamp
 	$(OLDEST_VENV)/bin/pip install --no-deps --force-reinstall dist/*.whl
 	touch $@
 
-$(CPU_VENV)/test.stamp: dist/wheel.stamp tests/clients/requirements.txt
+$(CPU_VENV)/test.stamp: dist/wheel.stamp $(wildcard tests/clients/*.txt)
 	$(PYTHON) -m venv $(CPU_VENV)
 	$(CPU_VENV)/bin/pip install torch==2.13.0 -r tests/clients/requirements.txt \
 		"$$(echo dist/*.whl)[demo]" hypothesis pytest pytest-xdist pyro-ppl tensorboard
+	$(CPU_VENV)/bin/pip install --no-deps --upgrade --target $(CPU_VENV)/clients -r tests/clients/old_clients.txt \
+		--python-version 3.8 --platform manylinux1_x86_64 --ignore-requires-python
 	$(CPU_VENV)/bin/pip install --no-deps --force-reinstall dist/*.whl
 	touch $@

@@ -97,6 +97,14 @@ def _new_storage(cls, *args, device=None, **options):
         return torch.empty(args[0] if args else 0, dtype=torch.uint8, device=device).untyped_storage()
 
 
+def _resize_storage(storage, size):
+    """For FSDP, which frees its gathered weights in this way."""
+    if not storage.is_cuda:
+        return torch._C.StorageBase.resize_(storage, size)
+    native.resize_storage(ctypes.c_void_p(storage._cdata), ctypes.c_int64(size))
+    return storage
+
+
 def _scatter(tensor, devices, chunk_sizes, dim, streams):
     chunks = tensor.split(list(chunk_sizes), dim) if chunk_sizes else tensor.chunk(len(devices), dim)
     return [
@@ -190,6 +198,7 @@ def install(library: ctypes.CDLL) -> None:
     torch._C._cuda_get_sync_debug_mode = lambda: native.get_sync_debug_mode()  # dynamo hashes these
     torch._C._cuda_set_sync_debug_mode = lambda mode: native.set_sync_debug_mode(mode)
     torch.UntypedStorage.__new__ = staticmethod(_new_storage)
+    torch.UntypedStorage.resize_ = _resize_storage
     torch.cuda.nccl.is_available = lambda tensors: False
     # Recurrent layers on CUDA call fused cells that have no CPU kernel.
     _kernels.impl("_thnn_fused_lstm_cell", _as_native(_lstm_cell), "CompositeImplicitAutograd")

@@ -4,6 +4,7 @@
 #include <c10/core/DeviceGuard.h>
 #include <torch/library.h>
 
+#include "collectives.h"
 #include "graph.h"
 
 namespace cuda_sim {
@@ -314,11 +315,20 @@ extern "C" {
 
 void install() {
   install_devices();
+  install_collectives();
   register_kernels("aten", aten_kernel);
 }
 
 void adopt_extension(const char* space) {
   register_kernels(space, [](const Op&) { return std::optional(boxed<run_extension>()); });
+}
+
+void resize_storage(c10::StorageImpl* storage, int64_t bytes) {
+  const c10::DeviceGuard guard(storage->device());
+  c10::DataPtr resized = device_allocator.allocate(bytes);
+  if (const size_t kept = std::min<size_t>(bytes, storage->nbytes())) std::memcpy(resized.get(), storage->data(), kept);
+  storage->set_data_ptr_noswap(std::move(resized));
+  storage->set_nbytes(bytes);
 }
 
 int64_t launches() { return launch_count; }
