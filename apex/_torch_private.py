@@ -265,6 +265,7 @@ after_backward: Callable[[Callable[[], None]], None] = (
     torch.autograd.Variable._execution_engine.queue_callback
 )
 backward_pass_id: Callable[[], int] = _C._current_graph_task_id  # -1 outside backward
+backward_reaches_every_leaf: Callable[[], bool] = torch.autograd._is_checkpoint_valid  # it has no `inputs`
 running_autograd_node = _C._current_autograd_node
 _CHECKPOINT_FILE = torch.utils.checkpoint.CheckpointFunction.forward.__code__.co_filename
 _RUN_BACKWARD = torch.autograd.graph._engine_run_backward.__code__

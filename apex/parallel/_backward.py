@@ -18,6 +18,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from apex import _torch_private
 from apex._nested import map_nested
+from apex.parallel.sync_batchnorm import SyncBatchNorm
+
+# In the order in which they were made, which all ranks share.
+_wrappers: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
 
 
 def _call_if_alive(method: weakref.WeakMethod[Any], *args: Any) -> None:
@@ -36,13 +40,32 @@ def _watch_tensor(ddp: Any, tensor: Tensor) -> Tensor:
     return tensor
 
 
+def _trains(model: nn.Module) -> bool:
+    return any(param.requires_grad for param in model.parameters())
+
+
+def _has_synchronised_norm(model: nn.Module) -> bool:
+    return any(isinstance(module, (SyncBatchNorm, nn.SyncBatchNorm)) for module in model.modules())
+
+
+def _reduce_finished_pass(pass_id: int) -> None:
+    for ddp in list(_wrappers):
+        if ddp._driver.pass_id == pass_id:
+            ddp._driver.on_end()
+
+
 class BackwardDriver:
-    """With `delay`, the reducer hears of the gradients only when the pass is over."""
+    """Reduces a pass alongside it, or else `waits` and tells the reducer of the gradients when it is over.
+
+    A bucket is sent once its gradients are there, which on a rank that left one of its weights unused is the
+    end of the pass. So buckets may go early only if no other collective can come between them.
+    """
 
     def __init__(self, ddp: DistributedDataParallel, delay: bool) -> None:
         self.ddp: Any = weakref.proxy(ddp)
         self.delay = delay
-        self.frozen = [param for param in ddp.module.parameters() if not param.requires_grad]
+        self.known = dict.fromkeys(ddp.module.parameters())
+        self.frozen = [param for param in self.known if not param.requires_grad]
         # In the order of the reducer's indices.
         self.params = list(
             dict.fromkeys(
@@ -58,10 +81,13 @@ class BackwardDriver:
             if isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.sparse
         }
         self.kind = self.params[0].dtype, self.params[0].device
-        self.arrived: set[int] | None = None  # None outside a backward pass
+        self.pass_id: int | None = None  # of the backward pass that is being reduced
+        self.waits = self.is_whole_pass = False
+        self.arrived: set[int] = set()
         self.handles: list[Any] = []
         weakref.finalize(self, _remove, self.handles)
         self._hook_weights()
+        _wrappers.setdefault(ddp)
 
     def _hook_weights(self) -> None:
         _remove(self.handles)
@@ -74,10 +100,14 @@ class BackwardDriver:
             for index, node in self.accumulators.items()
         ]
 
-    def is_outdated(self) -> bool:
-        """Whether a weight has been unfrozen, or the model cast or moved, so that the buckets do not fit."""
+    def _is_outdated(self) -> bool:
+        """Whether weights were replaced, added, unfrozen, cast or moved, so that the buckets do not fit."""
         first = self.params[0]
-        return (first.dtype, first.device) != self.kind or any(param.requires_grad for param in self.frozen)
+        return (
+            (first.dtype, first.device) != self.kind
+            or any(param.requires_grad for param in self.frozen)
+            or list(map(id, self.ddp.module.parameters())) != list(map(id, self.known))
+        )
 
     def _lost_hooks(self) -> bool:
         """A trip to another dtype or device and back, as for an export, takes all hooks off the weights."""
@@ -92,31 +122,43 @@ class BackwardDriver:
             self.delay = True  # the reducer's own hooks are gone too
             self._hook_weights()
         if _torch_private.backward_pass_id() == -1:
-            self.arrived = None  # in case the last pass ended in an exception
+            self.pass_id = None  # in case the last pass ended in an exception
         map_nested(output, functools.partial(_watch_tensor, ddp))
 
     def on_start(self) -> None:
-        if self.arrived is None and self.ddp.require_backward_grad_sync:
-            self.arrived = set()
-            _torch_private.after_backward(self._on_end)
+        if self.pass_id is None and self.ddp.require_backward_grad_sync:
+            self.pass_id, self.arrived = _torch_private.backward_pass_id(), set()
+            self.is_whole_pass = _torch_private.backward_reaches_every_leaf()
+            self.waits = self.delay or self._has_company() or self._is_outdated()
+            _torch_private.after_backward(functools.partial(_reduce_finished_pass, self.pass_id))
+
+    def _has_company(self) -> bool:
+        """Whether this pass may hold other collectives: a batch norm's, or another wrapper's."""
+        return any(
+            _has_synchronised_norm(ddp.module) or (ddp._driver is not self and _trains(ddp.module))
+            for ddp in list(_wrappers)
+        )
 
     def _on_gradient(self, index: int, _: Any) -> None:
         self.on_start()
-        if self.arrived is not None:
-            if not (self.arrived or self.delay):
-                self._start_reducer()
+        if self.pass_id is not None:
+            if not (self.arrived or self.waits):
+                self.ddp._start_reducer()
             self.arrived.add(index)
 
-    def _start_reducer(self) -> None:
-        self.ddp.allreduce_buffers = []
-        _torch_private.start_reducer(self.ddp)
-
-    def _on_end(self) -> None:
-        arrived, self.arrived = self.arrived, None
-        if not arrived:  # the pass only went through the model, as in `autograd.grad`
+    def on_end(self) -> None:
+        self.pass_id = None
+        # `autograd.grad` only goes through the model. A whole pass may have used weights on another rank.
+        if not (self.arrived or (self.is_whole_pass and _trains(self.ddp.module))):
             return
-        if self.delay:
-            self._start_reducer()
+        if self.waits and self._is_outdated():
+            new = [param.data for param in self.ddp.module.parameters() if param not in self.known]
+            self.ddp._renew_reducer(new)
+        self.ddp._driver.reduce_the_rest(set() if self.waits else self.arrived)
+
+    def reduce_the_rest(self, reported: set[int]) -> None:
+        if not reported:
+            self.ddp._start_reducer()
         without_grad = [index for index, param in enumerate(self.params) if param.grad is None]
         for index in without_grad:
             if (param := self.params[index]) in self.sparse:  # the reducer makes up only dense zeros
@@ -124,7 +166,7 @@ class BackwardDriver:
                     param.shape, 1, param.dim() - 1
                 )
         for index in reversed(range(len(self.params))):
-            if self.delay or index not in arrived:
+            if index not in reported:
                 _torch_private.mark_gradient_ready(self.ddp, index)
         # This runs behind the reducer's own callback.
         _torch_private.after_backward(functools.partial(self._clear_unused, without_grad))

@@ -58,10 +58,10 @@ class Normalize(torch.autograd.Function):
         grad = _widened(grad)
         normalized = (_widened(input) - mean.view(per_channel)).mul_(inv_std.view(per_channel))
         grad_weight, grad_bias = (grad * normalized).sum(dims), grad.sum(dims)
+        sums = torch.stack([grad_weight, grad_bias])
+        dist.all_reduce(sums, group=ctx.group)  # another rank's input may need a gradient where ours does not
         grad_input = None
         if ctx.needs_input_grad[0]:
-            sums = torch.stack([grad_weight, grad_bias])
-            dist.all_reduce(sums, group=ctx.group)
             slope, offset = (row.view(per_channel) for row in sums / total)
             gain = inv_std if weight is None else inv_std * weight
             grad_input = normalized.mul_(-slope).add_(grad).sub_(offset).mul_(gain.view(per_channel))

@@ -22,7 +22,8 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     """Averages the gradients of `module` over all ranks during each backward pass.
 
     Parameters are broadcast from rank 0 once. Buffers never are, and inputs are not moved. Forward runs no
-    collective, so one rank may evaluate or export alone. Weights may go unused, on any rank and in any pass.
+    collective, so one rank may evaluate or export alone. Weights may go unused, on any rank and in any pass,
+    and all ranks together may replace or unfreeze some.
 
     `message_size` is the size of a bucket in elements. `delay_allreduce` reduces when the pass is over, not
     alongside it. The ranks sum gradient / `gradient_predivide_factor`, in float32 with
@@ -126,20 +127,24 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting():
-            torch.compiler.disable(self._renew_reducer)()
             output = _torch_private.run_ddp_forward(self, inputs, kwargs)
             torch.compiler.disable(self._driver.watch)(self, output)
             return output
         if is_tracing() or not torch.is_grad_enabled():
             return self.module(*inputs, **kwargs)
-        self._renew_reducer()
         output = _torch_private.run_ddp_forward(self, inputs, kwargs)
         self._driver.watch(self, output)
         return output
 
-    def _renew_reducer(self) -> None:
-        if torch.is_grad_enabled() and self._driver.is_outdated():
-            self.__setstate__(self.__getstate__())
+    def _renew_reducer(self, new_weights: list[Tensor]) -> None:
+        flat_dist_call(new_weights, dist.broadcast, (0,))
+        self.__setstate__(self.__getstate__())
+
+    def _start_reducer(self) -> None:
+        if self._driver.sparse and not vars(self)[_torch_private.COMM_HOOKS]:
+            self.register_comm_hook(self._driver.ddp, _reduce_bucket)  # only now, so a user's comes first
+        self.allreduce_buffers = []
+        _torch_private.start_reducer(self)
 
     def join(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError("Uneven inputs need torch.nn.parallel.DistributedDataParallel.")
@@ -164,6 +169,8 @@ def _one_trainable_weight(module: nn.Module) -> Iterator[None]:
 # torch compares these annotations with the classes themselves, so they cannot be strings.
 def _reduce_bucket(ddp: DistributedDataParallel, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
     buffer, factor = bucket.buffer(), ddp.gradient_predivide_factor
+    if factor == 1 and ddp.gradient_average:
+        factor = ddp.world_size  # as torch does, so that a 16-bit sum does not overflow
     if ddp.retain_allreduce_buffers:
         ddp.allreduce_buffers.append(buffer)
     summed = (
@@ -171,9 +178,35 @@ def _reduce_bucket(ddp: DistributedDataParallel, bucket: dist.GradBucket) -> tor
     )
     afterwards = factor / ddp.world_size if ddp.gradient_average else 1.0
 
+    if buffer.is_sparse:
+        done: torch.futures.Future[Tensor] = torch.futures.Future()
+        done.set_result((_sparse_sum(summed / factor, ddp.process_group) * afterwards).to(buffer.dtype))
+        return done
+
     def finish(future: torch.futures.Future[Any]) -> Tensor:
         future.wait()  # raises if the collective failed
         return buffer.copy_(summed.mul_(afterwards))
 
     work = dist.all_reduce(summed.div_(factor), group=ddp.process_group, async_op=True)
     return work.get_future().then(finish)
+
+
+def _sparse_sum(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
+    """Through collectives on dense tensors, since NCCL takes no others."""
+
+    def from_each_rank(own: Tensor) -> list[Tensor]:
+        gathered = [torch.empty_like(own) for _ in range(group.size())]
+        dist.all_gather(gathered, own, group)
+        return gathered
+
+    def joined(rows: Tensor) -> Tensor:
+        padded = rows.new_zeros(max(1, *counts), *rows.shape[1:])
+        padded[: len(rows)] = rows
+        return torch.cat([part[:count] for part, count in zip(from_each_rank(padded), counts, strict=True)])
+
+    tensor = tensor.coalesce()
+    indices, values = tensor.indices().T, tensor.values()
+    counts = torch.cat(from_each_rank(indices.new_full((1,), len(values)))).tolist()
+    return torch.sparse_coo_tensor(
+        joined(indices).T, joined(values), tensor.shape, check_invariants=False
+    ).coalesce()
