@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from apex._tracing import is_tracing
+from apex.kernels import fakes
 
 NATIVE_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -45,7 +46,8 @@ def _load(device_type: str) -> Backend:
         torch.ops.load_library(spec.origin)
     except OSError as error:
         return Backend(None, f"built, but not loadable ({error.__cause__ or error})")
-    ops = getattr(torch.ops, f"apex_{device_type}")
+    fakes.register(namespace := f"apex_{device_type}")
+    ops = getattr(torch.ops, namespace)
     return Backend(ops, ops.describe())
 
 
@@ -63,20 +65,41 @@ def how_to_build(device_type: str) -> str:
     )
 
 
+def _has_own_memory(kind: Any) -> bool:
+    """False for subclasses such as DTensor and FakeTensor."""
+    return kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+
+
 def are_plain(tensors: Iterable[torch.Tensor]) -> bool:
-    """False under a tracer, and for subclasses such as DTensor, which have no memory of their own."""
-    if is_tracing():
-        return False
-    kinds: set[Any] = set(map(type, tensors))
-    return kinds <= _ORDINARY or all(k.__torch_dispatch__ is torch.Tensor.__torch_dispatch__ for k in kinds)
+    """Whether these are real memory, with no tracer watching."""
+    return not is_tracing() and all(map(_has_own_memory, set(map(type, tensors)) - _ORDINARY))
 
 
 def native_ops(device: torch.device, tensors: Iterable[torch.Tensor]) -> Any:
-    """The compiled ops that serve `device`, or None where the reference has to run."""
-    device_type = device.type
-    if not are_plain(tensors) or device_type not in _TOOLS or _thread.reference_only:
+    """The compiled ops that serve lists of tensors on `device`, or None where the reference has to run."""
+    return _built_ops(device.type) if are_plain(tensors) else None
+
+
+def layer_ops(*operands: Any) -> Any:
+    """The compiled ops that can take these floating operands of a layer, some of which may be None."""
+    return None if is_tracing() else eager_ops(*operands)
+
+
+def eager_ops(*operands: Any) -> Any:
+    """`layer_ops`, for a caller that knows that no tracer is watching."""
+    for tensor in operands:
+        if tensor is not None and not (
+            tensor.dtype in NATIVE_DTYPES and (type(tensor) in _ORDINARY or _has_own_memory(type(tensor)))
+        ):
+            return None
+    first = operands[0]
+    return _built_ops("cpu" if first.is_cpu else first.device.type) if first.numel() else None
+
+
+def _built_ops(device_type: str) -> Any:
+    if device_type not in _TOOLS or _thread.reference_only:
         return None
-    ops, description = backend(device_type)
+    ops, description = _loaded.get(device_type) or backend(device_type)
     if ops is None and device_type not in _announced:
         _announced.add(device_type)
         warnings.warn(
@@ -88,9 +111,14 @@ def native_ops(device: torch.device, tensors: Iterable[torch.Tensor]) -> Any:
     return ops
 
 
-def translated(error: RuntimeError) -> RuntimeError:
-    """A compiled op's error in the class that torch would raise, which the stable ABI cannot throw."""
-    return torch.OutOfMemoryError(*error.args) if "apex: out of memory" in str(error) else error
+def call(op: Any, *arguments: Any) -> Any:
+    """Call a compiled op. The stable ABI cannot throw torch's own error for running out of memory."""
+    try:
+        return op.default(*arguments)
+    except RuntimeError as error:
+        if "apex: out of memory" in str(error):
+            raise torch.OutOfMemoryError(*error.args) from None
+        raise
 
 
 @contextlib.contextmanager

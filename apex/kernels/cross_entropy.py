@@ -12,6 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from apex.kernels.backends import call, layer_ops
+
 _BLOCK = {"cpu": 1 << 18}  # elements that the reference widens at a time; other devices take more
 
 
@@ -47,6 +49,8 @@ def forward(logits: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
     """The losses and the statistics. A label out of range raises on the CPU, and asserts on a GPU."""
     if logits.is_cpu:
         _check_labels(targets, logits.shape[1])
+    if (ops := layer_ops(logits)) is not None:
+        return call(ops.cross_entropy_forward, logits, *targets)
     dtype = torch.promote_types(logits.dtype, torch.float32)
     losses, statistics = (
         logits.new_empty(len(logits), dtype=dtype),
@@ -59,6 +63,8 @@ def forward(logits: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
 
 
 def backward(dlosses: Tensor, logits: Tensor, targets: Targets, statistics: Tensor) -> Tensor:
+    if (ops := layer_ops(logits, dlosses)) is not None:
+        return call(ops.cross_entropy_backward, dlosses, logits, *targets, statistics)
     dlogits = logits.new_empty(logits.shape)
     for rows in _blocks(logits):
         dlogits[rows] = gradient(dlosses[rows], logits[rows], targets.of_rows(rows), statistics[:, rows])

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from apex.kernels import buckets, checks
-from apex.kernels.backends import native_ops, translated
+from apex.kernels import backends, buckets, checks
 from apex.kernels.calls import Call, ListOp, Scalar, Tensors, beside, raise_flag
 
 
@@ -44,7 +43,7 @@ def _run(call: Call) -> Tensor | None:
             filled.append(slot)
     device = tensors[0].device
     declined = None
-    if (ops := native_ops(device, tensors)) is not None:
+    if (ops := backends.native_ops(device, tensors)) is not None:
         norms, declined = _run_native(ops, call, tensors, filled)
         if not declined:
             return norms if call.op.norms else None
@@ -76,12 +75,9 @@ def _run_native(ops: Any, call: Call, tensors: list[Tensor], filled: list[int]) 
     near = (
         flag if flag is None or flag.device == first.device else torch.zeros_like(flag, device=first.device)
     )
-    try:
-        norms, declined = ops.apply.default(
-            op.reference.__name__, tensors, filled, numbers, in_memory, positions, near, take_edits
-        )
-    except RuntimeError as error:
-        raise translated(error) from None
+    norms, declined = backends.call(
+        ops.apply, op.reference.__name__, tensors, filled, numbers, in_memory, positions, near, take_edits
+    )
     if not declined:
         increment_version(call.written)
         if flag is not None and near is flag:

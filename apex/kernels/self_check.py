@@ -5,20 +5,22 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from apex import kernels
-from apex.kernels import norms, updates
-from apex.kernels.backends import NATIVE_DTYPES, reference_only
+from apex.kernels import cross_entropy, norms, softmax, updates
+from apex.kernels.backends import NATIVE_DTYPES, layer_ops, reference_only
 from apex.kernels.updates import Averaging, Decay, Weights
 
 # Around the vector widths and the chunk sizes, with an empty tensor among them.
 SIZES = (1, 3, 0, 31, 64, 1027, 8192, 32768 + 4099)
 MANY_SIZES = (*(index % 7 for index in range(200)), 9001)  # more tensors than one CUDA launch holds
 # From several rows in a warp, through several warps for a row, to rows wider than a block.
-NORM_SHAPES = ((1, 1), (37, 7), (9, 64), (11, 516), (77, 1023), (7, 4100), (3, 8207), (4, 16388), (2, 16391))
+NORM_SHAPES = ((1, 1), (37, 7), (9, 64), (11, 520), (77, 1023), (7, 4104), (3, 8207), (4, 16392), (2, 16391))
+ROW_SHAPES = ((1, 1), (37, 23), (9, 72), (11, 1032), (5, 1023), (3, 8200), (3, 16391))
 
 
 class Operands:
@@ -157,17 +159,50 @@ LIST_CASES: dict[str, Case] = {
 def _norm(
     make: Operands, shape: tuple[int, int], centered: bool, dtype: torch.dtype, variant: int
 ) -> list[Tensor | None]:
+    variant += centered
     other = NATIVE_DTYPES[variant % 3]
     out_dtype = other if variant % 4 == 3 else dtype
     offset, affine, from_output = int(make.misaligned), variant % 5 != 4, variant % 4 == 1
     weight = make.tensor(shape[1:], other, offset, positive=True) if affine else None
     bias = make.tensor(shape[1:], other) if affine and centered else None
-    norm = norms.Norm(shape[1:], weight, bias, centered)
+    norm = norms.Norm(shape[1:], centered, 0.01, out_dtype)
     x, dy = make.tensor(shape, dtype, offset), make.tensor(shape, out_dtype)
-    ops = norms.kernel_for(norm, x)
-    y, statistics = norms.forward(ops, x, norm, 0.01, out_dtype)
+    ops = layer_ops(x)
+    y, statistics = norms.forward(ops, x, weight, bias, norm)
     # Backward takes `x` for the output too, so that it does not inherit the forward's rounding.
-    return [y, statistics, *norms.backward(ops, dy, x, statistics, norm, dtype, saved_is_output=from_output)]
+    return [
+        y,
+        statistics,
+        *norms.backward(ops, dy, x, statistics, weight, bias, norm._replace(dtype=dtype), from_output),
+    ]
+
+
+def _softmax(
+    make: Operands, shape: tuple[int, int], dtype: torch.dtype, variant: int, kind: str
+) -> list[Tensor]:
+    rows, keys = shape
+    causal, offset = kind == "causal", int(make.misaligned)
+    size = (2, keys, keys) if causal else (2, 1 + variant % 2, rows // 4 + 1, keys)
+    x, dy = make.tensor(size, dtype, offset), make.tensor(size, dtype)
+    mask = None
+    if kind == "masked":
+        mask = make.tensor((1 + variant // 2 % 2, 1, *size[2:]), torch.float32) > 0.5
+        mask[-1, :, 1:2] = True
+    x[..., 1::5] = -torch.inf
+    # Any values do for the output, and these do not inherit the forward's rounding.
+    y = make.tensor(size, dtype, positive=True).div_(keys)
+    return [softmax.forward(x, 0.7, mask, causal).mul_(keys**0.5), softmax.backward(dy, y, keys, causal)]
+
+
+def _loss(make: Operands, shape: tuple[int, int], dtype: torch.dtype, variant: int) -> list[Tensor]:
+    rows, classes = shape
+    logits = make.tensor((rows, classes + variant % 3), dtype, int(make.misaligned))[:, :classes]
+    labels = (torch.arange(rows, device=make.device) * 1021 - 1) % classes
+    labels[1::4] = -100
+    targets = cross_entropy.Targets(labels, variant % 2 / 10, -100)
+    losses, statistics = cross_entropy.forward(logits, targets)
+    dlosses = make.tensor([rows], torch.float32, positive=True)
+    return [losses, cross_entropy.backward(dlosses, logits, targets, statistics)]
 
 
 def compare(case: Case, device: torch.device, sizes: Sequence[int] = (), misaligned: bool = False) -> None:
@@ -195,14 +230,16 @@ def checks(device: torch.device) -> Iterator[tuple[str, Callable[[], None]]]:
         for sizes, misaligned in ((SIZES, False), (SIZES, True), (MANY_SIZES, True)):
             compare(case, device, sizes, misaligned)
 
-    def check_norm(centered: bool) -> None:
-        for variant, (dtype, shape) in enumerate(itertools.product(NATIVE_DTYPES, NORM_SHAPES)):
-            case = functools.partial(
-                _norm, shape=shape, centered=centered, dtype=dtype, variant=variant + centered
-            )
+    def check_layer(layer: Callable[..., Any], shapes: Sequence[tuple[int, int]], **options: Any) -> None:
+        for variant, (dtype, shape) in enumerate(itertools.product(NATIVE_DTYPES, shapes)):
+            case = functools.partial(layer, shape=shape, dtype=dtype, variant=variant, **options)
             compare(case, device, misaligned=variant % 7 == 6)
 
     for name, case in LIST_CASES.items():
         yield name, functools.partial(check_lists, case)
-    yield "LayerNorm", functools.partial(check_norm, True)
-    yield "RMSNorm", functools.partial(check_norm, False)
+    yield "LayerNorm", functools.partial(check_layer, _norm, NORM_SHAPES, centered=True)
+    yield "RMSNorm", functools.partial(check_layer, _norm, NORM_SHAPES, centered=False)
+    yield "softmax", functools.partial(check_layer, _softmax, ROW_SHAPES, kind="plain")
+    yield "masked softmax", functools.partial(check_layer, _softmax, ROW_SHAPES, kind="masked")
+    yield "causal softmax", functools.partial(check_layer, _softmax, ROW_SHAPES[:3], kind="causal")
+    yield "cross-entropy", functools.partial(check_layer, _loss, ROW_SHAPES)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from apex.kernels.backends import are_plain, call, layer_ops
 from apex.kernels.calls import Scalar
 
 HIDDEN_SCORE = -10000.0
@@ -16,6 +17,8 @@ def forward(x: Tensor, scale: Scalar, mask: Tensor | None = None, causal: bool =
     _check_scores("input", x, causal)
     if mask is not None:
         _check_mask(mask, x)
+    if (ops := layer_ops(x)) is not None and (mask is None or are_plain([mask])):
+        return call(ops.softmax_forward, x, mask, float(scale), causal)
     return _forward_reference(x, scale, mask, causal)
 
 
@@ -28,6 +31,8 @@ def backward(dy: Tensor, y: Tensor, scale: Scalar, causal: bool = False) -> Tens
         raise RuntimeError(
             f"The gradient is {list(dy.shape)} on {dy.device}, but the output {list(y.shape)} on {y.device}."
         )
+    if (ops := layer_ops(dy, y)) is not None:
+        return call(ops.softmax_backward, dy, y, float(scale), causal)
     return _backward_reference(dy, y, scale, causal)
 
 

@@ -1,6 +1,5 @@
 """Sends a norm to its kernel, or to standard ops wherever something has to see through it."""
 
-import contextlib
 from typing import Any
 
 import torch
@@ -10,8 +9,12 @@ from torch.fx import Proxy
 from apex._torch_private import tensors_are_virtual, without_function_modes
 from apex._tracing import is_tracing
 from apex.kernels import norms
-from apex.normalization.autograd import FusedNorm, Settings
+from apex.kernels.backends import eager_ops
+from apex.normalization.autograd import FusedNorm
 from apex.normalization.standard import Shape, norm_in_dtype, standard_norm
+
+# Up to here, an autograd node in Python costs more than the kernel saves over torch's float32 LayerNorm.
+SMALL_ON_CPU = 32768
 
 
 def normalize(
@@ -27,50 +30,74 @@ def normalize(
 ) -> Tensor:
     """LayerNorm if `centered`, else RMSNorm. With `mixed`, the output has the weight's dtype."""
     if not torch.jit.is_scripting():
-        norm = norms.Norm((shape,) if isinstance(shape, int) else shape, weight, bias, centered)
-        return _route(x, norm, eps, mixed, memory_efficient, follow_autocast)
+        return _route(x, shape, weight, bias, eps, centered, mixed, memory_efficient, follow_autocast)
     return standard_norm(x, shape, weight, bias, eps, centered, mixed)
 
 
 def _route(
-    x: Tensor, norm: norms.Norm, eps: float, mixed: bool, memory_efficient: bool, follow_autocast: bool
-) -> Tensor:
+    x: Any, shape: Any, weight: Any, bias: Any, eps: float, centered: bool, mixed: bool,
+    memory_efficient: bool, follow_autocast: bool,
+) -> Tensor:  # fmt: skip
+    # On small inputs this function is a good part of a call's cost, hence its flat style.
+    if isinstance(shape, int):
+        shape = (shape,)
     tracing = is_tracing()
-    if tracing and any(isinstance(tensor, Proxy) for tensor in norm.operands(x)):
-        wide = torch.promote_types(x.dtype, torch.float32)
-        y: Any = norm_in_dtype(wide, x, norm.shape, norm.weight, norm.bias, eps, norm.centered)
-        return y.type_as(norm.weight if mixed and norm.weight is not None else x)
+    if tracing and any(isinstance(tensor, Proxy) for tensor in (x, weight, bias)):
+        y = norm_in_dtype(torch.promote_types(x.dtype, torch.float32), x, shape, weight, bias, eps, centered)
+        return y.type_as(weight if mixed and weight is not None else x)
     if follow_autocast:
-        x, norm = _autocast(x, norm)
+        x, weight, bias = _autocast(x, weight, bias)
     if not tracing and not tensors_are_virtual():
-        # A mode such as amp's has nothing to do here, but would be asked at every look at a tensor.
-        with without_function_modes() if type(x) is Tensor else contextlib.nullcontext():
-            if (y := _fused(x, norm, eps, mixed, memory_efficient)) is not None:
-                return y
-    return standard_norm(x, norm.shape, norm.weight, norm.bias, eps, norm.centered, mixed)
+        if type(x) is not Tensor:
+            fused = _fused(x, shape, weight, bias, eps, centered, mixed, memory_efficient)
+        else:
+            # A mode such as amp's has nothing to do here, but would be asked at every look at a tensor.
+            with without_function_modes():
+                fused = _fused(x, shape, weight, bias, eps, centered, mixed, memory_efficient)
+        if fused is not None:
+            return fused
+    return standard_norm(x, shape, weight, bias, eps, centered, mixed)
 
 
-def _fused(x: Tensor, norm: norms.Norm, eps: float, mixed: bool, memory_efficient: bool) -> Tensor | None:
+def _fused(
+    x: Tensor, shape: Shape, weight: Any, bias: Any, eps: float, centered: bool, mixed: bool,
+    memory_efficient: bool,
+) -> Tensor | None:  # fmt: skip
     if x.is_nested:
         return None
-    norms.check_operands(x, norm)
-    if (ops := norms.kernel_for(norm, x)) is None:
+    if centered and not memory_efficient and _is_small(x, weight, bias):
+        try:
+            return torch.layer_norm(x, shape, weight, bias, eps)
+        except RuntimeError:
+            norms.check_operands(x, weight, bias, shape)
+            raise
+    if (ops := eager_ops(x, weight, bias)) is None:
+        norms.check_operands(x, weight, bias, shape)
         return None
-    dtype = (norm.weight if mixed and norm.weight is not None else x).dtype
-    if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in norm.operands(x))):
-        return norms.forward(ops, x, norm, eps, dtype)[0]
-    settings = Settings(norm.shape, norm.centered, eps, dtype, memory_efficient)
-    return FusedNorm.apply(x, norm.weight, norm.bias, ops, settings)
+    norm = norms.Norm(shape, centered, eps, (weight if mixed and weight is not None else x).dtype)
+    if torch.is_grad_enabled():
+        return FusedNorm.apply(x, weight, bias, (ops, norm, memory_efficient))
+    return norms.forward(ops, x, weight, bias, norm)[0]
 
 
-def _autocast(x: Tensor, norm: norms.Norm) -> tuple[Tensor, norms.Norm]:
-    device_type = x.device.type
+def _is_small(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> bool:
+    """Not in 16 bits, where torch's kernel rounds its statistics."""
+    return (
+        x.is_cpu
+        and x.dtype is torch.float32
+        and x.numel() <= SMALL_ON_CPU
+        and x.is_contiguous()
+        and (weight is None or weight.dtype is torch.float32)
+        and (bias is None or bias.dtype is torch.float32)
+    )
+
+
+def _autocast(x: Tensor, *parameters: Tensor | None) -> list[Any]:
+    device_type, tensors = x.device.type, [x, *parameters]
     if device_type == "meta" or not torch.is_autocast_enabled(device_type):
-        return x, norm
+        return tensors
     dtype = torch.get_autocast_dtype(device_type)
-
-    def cast(tensor: Any) -> Any:
-        eligible = tensor is not None and tensor.is_floating_point() and tensor.dtype != torch.float64
-        return tensor.to(dtype) if eligible else tensor
-
-    return cast(x), norms.Norm(norm.shape, cast(norm.weight), cast(norm.bias), norm.centered)
+    return [
+        t.to(dtype) if t is not None and t.is_floating_point() and t.dtype != torch.float64 else t
+        for t in tensors
+    ]

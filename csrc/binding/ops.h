@@ -1,196 +1,50 @@
-// The torch ops of a module. Errors for users are worded in Python; the checks here keep memory safe.
+// The torch ops of a module. Errors for users are worded in Python; the binding's checks keep memory safe.
 #pragma once
 
-#include <numeric>
-#include <tuple>
-
-#include "../common/list_ops.h"
-#include "tensors.h"
+#include "layers.h"
+#include "lists.h"
 
 namespace apex::binding {
 
-using Indices = std::vector<int64_t>;
-using OptionalTensor = std::optional<Tensor>;
-
-struct Signature {
-  int slots = 0, scalars = 0, norms = 0;
-  unsigned writes = 0, optional = 0;
-};
-
-inline Signature signature_of(const std::string& name) {
-  Signature found;
-  visit_op(name, [&](auto op) {
-    using Op = decltype(op);
-    found = {Op::kSlots, kScalarCount<Op>, Op::kNorms, Op::kWrites, Op::kOptional};
-  });
-  STD_TORCH_CHECK(found.slots, "apex: there is no kernel named ", name, "; rebuild apex");
-  return found;
+template <class Library>
+void define_ops(Library& m) {
+  m.def("describe() -> str");
+  m.def(
+      "apply(str op, Tensor(a!)[] tensors, int[] slots, float[] scalars, Tensor[] tensor_scalars, "
+      "int[] tensor_scalar_positions, Tensor(b!)? flag, bool take_edits=False) -> (Tensor, int[])");
+  m.def("fits(Tensor[] tensors, int lists) -> bool");
+  m.def("fingerprint(Tensor[] tensors) -> (Tensor, int[])");
+  m.def(
+      "norm_forward(Tensor x, int[] shape, Tensor? weight, Tensor? bias, float eps, bool centered, ScalarType dtype) "
+      "-> (Tensor, Tensor)");
+  m.def(
+      "norm_backward(Tensor dy, Tensor saved, Tensor statistics, int dims, Tensor? weight, Tensor? bias, "
+      "bool centered, ScalarType dtype, bool saved_is_output, bool parameter_grads) -> (Tensor, Tensor?, Tensor?)");
+  m.def("softmax_forward(Tensor x, Tensor? mask, float scale, bool causal) -> Tensor");
+  m.def("softmax_backward(Tensor dy, Tensor y, float scale, bool causal) -> Tensor");
+  m.def("cross_entropy_forward(Tensor logits, Tensor labels, float smoothing, int padding_idx) -> (Tensor, Tensor)");
+  m.def(
+      "cross_entropy_backward(Tensor dlosses, Tensor logits, Tensor labels, float smoothing, int padding_idx, "
+      "Tensor statistics) -> Tensor");
 }
 
-// Element i may be read and written through two slots, but must not lie where another element does.
-inline bool overlaps_askew(const Row& row, unsigned writes) {
-  for (int w = 0; w < kMaxSlots; ++w) {
-    const Array out = row.slots[w];
-    if (!(writes >> w & 1) || !out.present()) continue;
-    for (const Array& other : row.slots) {
-      const bool disjoint = !other.present() || out.at(row.size) <= other.at(0) || other.at(row.size) <= out.at(0);
-      if (!disjoint && (out.data != other.data || out.dtype != other.dtype)) return true;
-    }
-  }
-  return false;
-}
-
-// Fills `rows` from one list for each of `slots`, and returns the rows that no kernel can take.
-inline Indices gather_rows(const DeviceCall& call, const std::vector<Tensor>& tensors, const Indices& slots,
-                           unsigned writes, std::vector<Row>& rows) {
-  Indices declined;
-  rows.resize(tensors.size() / slots.size());
-  for (size_t r = 0; r < rows.size(); ++r) {
-    bool fit = call.reaches(tensors[r]) && is_dense(tensors[r]);
-    for (size_t list = 0; fit && list < slots.size(); ++list) {
-      const Tensor& tensor = tensors[list * rows.size() + r];
-      fit = list == 0 || (call.reaches(tensor) && same_geometry(tensor, tensors[r]));
-      if (!fit) break;
-      const Array array = writes >> slots[list] & 1 ? writable(tensor) : readable(tensor);
-      rows[r].slots[slots[list]] = array;
-      fit = array.present();
-    }
-    rows[r].size = fit ? tensors[r].numel() : 0;
-    if (!fit || overlaps_askew(rows[r], writes)) declined.push_back(r);
-  }
-  return declined;
-}
-
-// Runs all rows, or none and returns those that are in the way. Scalar 0 is "skip"; the op's own follow it.
-inline std::tuple<Tensor, Indices> apply(std::string op, std::vector<Tensor> tensors, Indices slots,
-                                         std::vector<double> scalars, std::vector<Tensor> tensor_scalars,
-                                         Indices tensor_scalar_positions, OptionalTensor flag, bool take_edits) {
-  const Signature signature = signature_of(op);
-  unsigned filled = signature.optional;
-  for (int64_t slot : slots) {
-    STD_TORCH_CHECK(slot >= 0 && slot < signature.slots, "apex: ", op, " has no slot ", slot);
-    filled |= 1u << slot;
-  }
-  STD_TORCH_CHECK(filled == (1u << signature.slots) - 1 && !tensors.empty() && tensors.size() % slots.size() == 0 &&
-                      scalars.size() == signature.scalars + 1u &&
-                      tensor_scalars.size() == tensor_scalar_positions.size(),
-                  "apex: wrong number of arguments for ", op);
-  DeviceCall call(tensors[0]);
-  std::vector<Row> rows;
-  Indices declined = gather_rows(call, tensors, slots, signature.writes, rows);
-
-  ListArgs args;
-  args.row_count = rows.size();
-  args.take_edits = take_edits;
-  const auto scalar_at = [&](int64_t position) -> Scalar& {
-    STD_TORCH_CHECK(position >= 0 && position <= signature.scalars, "apex: ", op, " has no scalar ", position);
-    return position ? args.scalars[position - 1] : args.skip;
-  };
-  for (size_t i = 0; i < scalars.size(); ++i) scalar_at(i).value = static_cast<float>(scalars[i]);
-  for (size_t i = 0; i < tensor_scalars.size(); ++i) {
-    const Tensor& tensor = tensor_scalars[i];
-    Scalar& scalar = scalar_at(tensor_scalar_positions[i]);
-    scalar.stride = tensor.numel() != 1;
-    call.require(tensor, scalar.stride ? args.row_count : 1, dtype_of(tensor) == Dtype::kFloat, "a scalar");
-    scalar.data = static_cast<const float*>(tensor.const_data_ptr());
-  }
-  if (flag) {
-    call.require(*flag, 1, dtype_code(*flag) == aoti_torch_dtype_int32(), "the flag");
-    args.flag = static_cast<int32_t*>(flag->mutable_data_ptr());
-  }
-  Tensor norms = call.empty({signature.norms, args.row_count}, aoti_torch_dtype_float32());
-  args.norms = static_cast<float*>(norms.mutable_data_ptr());
-  if (declined.empty()) apply_list_op(call.context, op, rows, args);
-  return {norms, declined};
-}
-
-// Whether a kernel could take every row of these lists. This is much quicker than asking in Python.
-inline bool fits(std::vector<Tensor> tensors, int64_t lists) {
-  STD_TORCH_CHECK(!tensors.empty() && lists > 0 && lists <= kMaxSlots && tensors.size() % lists == 0,
-                  "apex: the lists are empty or unequal");
-  Indices slots(lists);
-  std::iota(slots.begin(), slots.end(), 0);
-  std::vector<Row> rows;
-  return gather_rows(DeviceCall(tensors[0]), tensors, slots, 0, rows).empty();
-}
-
-inline std::tuple<Tensor, Indices> fingerprints(std::vector<Tensor> tensors) {
-  STD_TORCH_CHECK(!tensors.empty(), "apex: no tensors to fingerprint");
-  DeviceCall call(tensors[0]);
-  std::vector<Row> rows;
-  Indices declined = gather_rows(call, tensors, {0}, 0, rows);
-  for (size_t r = 0; r < rows.size(); ++r)
-    if (rows[r].slots[0].dtype == Dtype::kFloat) declined.push_back(r);
-  Tensor hashes = call.empty({static_cast<int64_t>(rows.size())}, aoti_torch_dtype_int64());
-  if (declined.empty()) fingerprint(call.context, rows, static_cast<uint64_t*>(hashes.mutable_data_ptr()));
-  return {hashes, declined};
-}
-
-inline Array operand(const DeviceCall& call, const OptionalTensor& tensor, int64_t numel, const char* name) {
-  if (!tensor) return {};
-  call.require(*tensor, numel, dtype_of(*tensor) != Dtype::kAbsent, name);
-  return readable(*tensor);
-}
-
-// The norms write into tensors that Python allocates, so running out of memory raises torch's own error.
-inline Array result(const DeviceCall& call, const OptionalTensor& tensor, int64_t numel, const char* name) {
-  return operand(call, tensor, numel, name).present() ? writable(*tensor) : Array{};
-}
-
-// `statistics` is [2][rows]: the mean, then the reciprocal of the standard deviation.
-inline NormArgs norm_args(const DeviceCall& call, const Tensor& x, const Tensor& statistics, bool centered,
-                          const OptionalTensor& weight, const OptionalTensor& bias) {
-  const int64_t rows = statistics.numel() / 2;
-  STD_TORCH_CHECK(rows > 0 && x.numel() > 0 && x.numel() % rows == 0, "apex: the input does not split into its rows");
-  call.require(statistics, 2 * rows, dtype_of(statistics) == Dtype::kFloat, "the statistics");
-  const int64_t cols = x.numel() / rows;
-  float* mean = static_cast<float*>(statistics.mutable_data_ptr());
-  return {rows, cols,       centered, operand(call, weight, cols, "the weight"), operand(call, bias, cols, "the bias"),
-          mean, mean + rows};
-}
-
-inline void forward(Tensor x, OptionalTensor weight, OptionalTensor bias, double eps, bool centered, Tensor y,
-                    Tensor statistics) {
-  DeviceCall call(x);
-  norm_forward(call.context,
-               {norm_args(call, x, statistics, centered, weight, bias), operand(call, x, x.numel(), "the input"),
-                result(call, y, x.numel(), "the output"), static_cast<float>(eps)});
-}
-
-inline void backward(Tensor dy, Tensor saved, bool saved_is_output, Tensor statistics, OptionalTensor weight,
-                     OptionalTensor bias, bool centered, Tensor dx, OptionalTensor dweight, OptionalTensor dbias) {
-  DeviceCall call(dy);
-  const NormArgs args = norm_args(call, dy, statistics, centered, weight, bias);
-  norm_backward(
-      call.context,
-      {args, operand(call, dy, dy.numel(), "the gradient"), operand(call, saved, dy.numel(), "the saved tensor"),
-       result(call, dx, dy.numel(), "the input's gradient"), result(call, dweight, args.cols, "the weight's gradient"),
-       result(call, dbias, args.cols, "the bias's gradient"), saved_is_output});
+template <class Library>
+void implement_ops(Library& m) {
+  m.impl("describe", TORCH_BOX(&describe));
+  m.impl("apply", TORCH_BOX(&apply));
+  m.impl("fits", TORCH_BOX(&fits));
+  m.impl("fingerprint", TORCH_BOX(&fingerprints));
+  m.impl("norm_forward", TORCH_BOX(&norm_forward));
+  m.impl("norm_backward", TORCH_BOX(&norm_backward));
+  m.impl("softmax_forward", TORCH_BOX(&softmax_forward));
+  m.impl("softmax_backward", TORCH_BOX(&softmax_backward));
+  m.impl("cross_entropy_forward", TORCH_BOX(&cross_entropy_forward));
+  m.impl("cross_entropy_backward", TORCH_BOX(&cross_entropy_backward));
 }
 
 }  // namespace apex::binding
 
-// The ops are registered for all back ends, so that a list which mixes devices reaches the checks above.
-#define APEX_REGISTER_OPS(library)                                                                         \
-  STABLE_TORCH_LIBRARY(library, m) {                                                                       \
-    m.def("describe() -> str");                                                                            \
-    m.def(                                                                                                 \
-        "apply(str op, Tensor(a!)[] tensors, int[] slots, float[] scalars, Tensor[] tensor_scalars, "      \
-        "int[] tensor_scalar_positions, Tensor(b!)? flag, bool take_edits=False) -> (Tensor, int[])");     \
-    m.def("fits(Tensor[] tensors, int lists) -> bool");                                                    \
-    m.def("fingerprint(Tensor[] tensors) -> (Tensor, int[])");                                             \
-    m.def(                                                                                                 \
-        "norm_forward(Tensor x, Tensor? weight, Tensor? bias, float eps, bool centered, Tensor(a!) y, "    \
-        "Tensor(b!) statistics) -> ()");                                                                   \
-    m.def(                                                                                                 \
-        "norm_backward(Tensor dy, Tensor saved, bool saved_is_output, Tensor statistics, Tensor? weight, " \
-        "Tensor? bias, bool centered, Tensor(a!) dx, Tensor(b!)? dweight, Tensor(c!)? dbias) -> ()");      \
-  }                                                                                                        \
-  STABLE_TORCH_LIBRARY_IMPL(library, CompositeExplicitAutograd, m) {                                       \
-    m.impl("describe", TORCH_BOX(&apex::describe));                                                        \
-    m.impl("apply", TORCH_BOX(&apex::binding::apply));                                                     \
-    m.impl("fits", TORCH_BOX(&apex::binding::fits));                                                       \
-    m.impl("fingerprint", TORCH_BOX(&apex::binding::fingerprints));                                        \
-    m.impl("norm_forward", TORCH_BOX(&apex::binding::forward));                                            \
-    m.impl("norm_backward", TORCH_BOX(&apex::binding::backward));                                          \
-  }
+// The ops are registered for all back ends, so that a call which mixes devices reaches the binding's checks.
+#define APEX_REGISTER_OPS(library)                                   \
+  STABLE_TORCH_LIBRARY(library, m) { apex::binding::define_ops(m); } \
+  STABLE_TORCH_LIBRARY_IMPL(library, CompositeExplicitAutograd, m) { apex::binding::implement_ops(m); }

@@ -16,6 +16,9 @@ namespace apex::binding {
 
 using torch::headeronly::ScalarType;
 using torch::stable::Tensor;
+using OptionalTensor = std::optional<Tensor>;
+using Indices = std::vector<int64_t>;
+using Sizes = torch::headeronly::IntHeaderOnlyArrayRef;
 
 #ifdef APEX_BIND_CUDA
 constexpr bool kIsCuda = true;
@@ -46,7 +49,8 @@ inline Dtype dtype_of(const Tensor& tensor) {
   return Dtype::kAbsent;
 }
 
-inline Array readable(const Tensor& tensor) { return {const_cast<void*>(tensor.const_data_ptr()), dtype_of(tensor)}; }
+inline void* data_of(const Tensor& tensor) { return const_cast<void*>(tensor.const_data_ptr()); }
+inline Array readable(const Tensor& tensor) { return {data_of(tensor), dtype_of(tensor)}; }
 inline Array writable(const Tensor& tensor) { return {tensor.mutable_data_ptr(), dtype_of(tensor)}; }
 
 // The elements fill one block of memory, in any order of dimensions.
@@ -83,7 +87,7 @@ class DeviceCall {
 #endif
     // torch's allocator keeps a freed block for the stream it was used on, so kernels may outlive the call.
     context.scratch = [this](int64_t count) {
-      scratch_.push_back(empty({count}, aoti_torch_dtype_float32()));
+      scratch_.push_back(empty({count}, Dtype::kFloat));
       return static_cast<float*>(scratch_.back().mutable_data_ptr());
     };
   }
@@ -96,19 +100,26 @@ class DeviceCall {
     return here && layout == aoti_torch_layout_strided() && (tensor.numel() == 0 || tensor.const_data_ptr());
   }
 
-  void require(const Tensor& tensor, int64_t numel, bool dtype_is_right, const char* name) const {
-    STD_TORCH_CHECK(reaches(tensor) && tensor.is_contiguous() && tensor.numel() == numel && dtype_is_right,
-                    "apex: ", name, " has the wrong device, layout, size or dtype");
+  // The elements in order, in a copy if need be. That lasts for the call.
+  void* contiguous_data(const Tensor& tensor, bool is_right, const char* name) {
+    STD_TORCH_CHECK(is_right && reaches(tensor), "apex: ", name, " has the wrong device, layout, size or dtype");
+    if (tensor.is_contiguous()) return data_of(tensor);
+    Tensor& copy = scratch_.emplace_back(empty(tensor.sizes(), dtype_code(tensor)));
+    check(aoti_torch_copy_(copy.get(), tensor.get(), 0));
+    return data_of(copy);
   }
 
-  Tensor empty(const std::vector<int64_t>& sizes, int32_t dtype) const {
+  Tensor empty(Sizes sizes, Dtype dtype) const { return empty(sizes, torch_code(dtype)); }
+  Tensor empty(Sizes sizes, int32_t dtype) const {
     std::vector<int64_t> strides(sizes.size(), 1);
     for (size_t d = sizes.size(); d > 1; --d) strides[d - 2] = strides[d - 1] * std::max<int64_t>(sizes[d - 1], 1);
     const int32_t device = kIsCuda ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu();
     AtenTensorHandle handle;
     const auto error =
         aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), dtype, device, index_, &handle);
-    STD_TORCH_CHECK(error == AOTI_TORCH_SUCCESS, "apex: out of memory");
+    // apex/kernels/backends.py knows these words, and raises torch.OutOfMemoryError.
+    STD_TORCH_CHECK(error == AOTI_TORCH_SUCCESS, "apex: out of memory on ", kIsCuda ? "CUDA" : "the CPU", " for ",
+                    sizes[0] * strides[0], " elements");
     return Tensor(handle);
   }
 
@@ -119,5 +130,10 @@ class DeviceCall {
   std::optional<torch::stable::accelerator::DeviceGuard> guard_;
   std::vector<Tensor> scratch_;
 };
+
+inline float* floats(DeviceCall& call, const Tensor& tensor, int64_t count, const char* name) {
+  return static_cast<float*>(
+      call.contiguous_data(tensor, tensor.numel() == count && dtype_of(tensor) == Dtype::kFloat, name));
+}
 
 }  // namespace apex::binding

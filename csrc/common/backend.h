@@ -32,6 +32,8 @@ struct Array {
   APEX_INLINE char* at(int64_t index) const { return static_cast<char*>(data) + index * element_bytes(dtype); }
 };
 
+APEX_INLINE Array row_of(Array array, int64_t row, int64_t stride) { return {array.at(row * stride), array.dtype}; }
+
 // A number given by the host, or read from the device's memory: once (stride 0) or for each row (stride 1).
 struct Scalar {
   const float* data = nullptr;
@@ -59,8 +61,11 @@ struct ListArgs {
   int64_t row_count = 0;
 };
 
-struct NormArgs {
+struct Matrix {
   int64_t rows, cols;
+};
+
+struct NormArgs : Matrix {
   bool centered;  // LayerNorm, as opposed to RMSNorm
   Array weight, bias;
   float *mean, *rstd;
@@ -76,6 +81,49 @@ struct NormBackward : NormArgs {
   bool saved_is_output;
 };
 
+struct SoftmaxArgs : Matrix {
+  float scale;
+  bool causal;
+
+  // How many of a row's columns take part. The others come out as 0.
+  APEX_INLINE int64_t keys_of(int64_t row) const { return causal ? row % cols + 1 : cols; }
+};
+
+struct SoftmaxForward : SoftmaxArgs {
+  Array x, y;
+  const uint8_t* mask = nullptr;  // [rows / rows_per_mask][queries][cols], where non-zero hides a key
+  int64_t queries = 0, rows_per_mask = 0;
+
+  APEX_INLINE const uint8_t* mask_of(int64_t row) const {
+    return mask + (row / rows_per_mask * queries + row % queries) * cols;
+  }
+};
+
+struct SoftmaxBackward : SoftmaxArgs {
+  Array dy, y, dx;
+};
+
+struct CrossEntropyArgs : Matrix {
+  Array logits;
+  int64_t row_stride;
+  const int64_t* labels;  // not checked by the binding, which cannot read a GPU's memory
+  int64_t padding_idx;
+  float smoothing;
+  float *largest, *log_sum;
+
+  APEX_INLINE Array logits_of(int64_t row) const { return row_of(logits, row, row_stride); }
+  APEX_INLINE bool is_class(int64_t label) const { return label >= 0 && label < cols; }
+};
+
+struct CrossEntropyForward : CrossEntropyArgs {
+  float* losses;
+};
+
+struct CrossEntropyBackward : CrossEntropyArgs {
+  const float* dlosses;
+  Array dlogits;
+};
+
 struct Context {
   void* stream = nullptr;
   std::function<float*(int64_t count)> scratch;  // device memory that lasts for the call
@@ -84,7 +132,11 @@ struct Context {
 std::string describe();
 void apply_list_op(const Context&, const std::string& op, const std::vector<Row>&, const ListArgs&);
 void fingerprint(const Context&, const std::vector<Row>&, uint64_t* hashes);
-void norm_forward(const Context&, const NormForward&);
-void norm_backward(const Context&, const NormBackward&);
+void run(const Context&, const NormForward&);
+void run(const Context&, const NormBackward&);
+void run(const Context&, const SoftmaxForward&);
+void run(const Context&, const SoftmaxBackward&);
+void run(const Context&, const CrossEntropyForward&);
+void run(const Context&, const CrossEntropyBackward&);
 
 }  // namespace apex

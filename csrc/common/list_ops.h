@@ -5,7 +5,7 @@
 #include <cmath>
 #include <cstring>
 
-#include "backend.h"
+#include "reductions.h"
 
 namespace apex {
 
@@ -30,7 +30,7 @@ constexpr unsigned kSlotSet = (0u | ... | (1u << Slots));
 
 // The first `Reads` slots are loaded. An optional slot that is absent reads as 0 and is not stored.
 template <int Slots, int Reads, unsigned Writes, unsigned Optional = 0, int Norms = 0>
-struct ListOp {
+struct ListOp : Sum {
   static constexpr int kSlots = Slots, kReads = Reads, kNorms = Norms;
   static constexpr unsigned kWrites = Writes, kOptional = Optional;
   static constexpr unsigned kModelSlots = kSlotSet<0>;  // usually in the model's dtype, the rest in float32
@@ -38,10 +38,6 @@ struct ListOp {
   static constexpr int kWeight = -1, kCopy = -1;
   static constexpr bool kStoresOnlyEdits = false;
 
-  template <class T>
-  static APEX_INLINE T combine(T a, T b) {
-    return a + b;
-  }
   static APEX_INLINE float finish(double total) { return static_cast<float>(sqrt(total)); }
 };
 

@@ -10,8 +10,7 @@
 #endif
 
 #define APEX_AVX2
-#include "lists.h"
-#include "norms.h"
+#include "all.h"
 
 #ifdef __clang__
 #pragma clang attribute pop
@@ -19,7 +18,6 @@
 #pragma GCC pop_options
 #endif
 
-const apex::CpuKernels apex::kAvx2Kernels = {"native, AVX2", run_list_op, run_fingerprint, run_norm_forward,
-                                             run_norm_backward};
+const apex::CpuKernels apex::kAvx2Kernels = kKernels;
 
 #endif

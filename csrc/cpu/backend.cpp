@@ -30,11 +30,12 @@ const CpuKernels& kernels() {
   return chosen;
 }
 
-// A large output is often fresh from the system, and faulting it in 4 KB at a time costs more than the norm.
+// A large output is often fresh from the system, and faulting it in 4 KB at a time costs more than the kernel.
 // NumPy gives the same advice for its arrays, from the same size on.
-void prefer_huge_pages([[maybe_unused]] Array output, [[maybe_unused]] int64_t size) {
+void prefer_huge_pages([[maybe_unused]] Array output, [[maybe_unused]] Matrix matrix) {
 #ifdef MADV_HUGEPAGE
   constexpr uintptr_t kHugePage = 2 << 20;
+  const int64_t size = matrix.rows * matrix.cols;
   if (size * element_bytes(output.dtype) < 4 << 20) return;
   const uintptr_t begin = (reinterpret_cast<uintptr_t>(output.data) + kHugePage - 1) & ~(kHugePage - 1);
   const uintptr_t end = reinterpret_cast<uintptr_t>(output.at(size)) & ~(kHugePage - 1);
@@ -42,10 +43,17 @@ void prefer_huge_pages([[maybe_unused]] Array output, [[maybe_unused]] int64_t s
 #endif
 }
 
+void check_labels(const CrossEntropyArgs& args) {
+  for (int64_t row = 0; row < args.rows; ++row)
+    STD_TORCH_CHECK(args.labels[row] == args.padding_idx || args.is_class(args.labels[row]),
+                    "apex: a label is out of bounds");
+}
+
 }  // namespace
 
 void parallel_for(int64_t count, int64_t grain, const std::function<void(int64_t, int64_t)>& body) {
-  torch::stable::parallel_for(0, count, grain, body);
+  if (count <= grain) body(0, count);
+  else torch::stable::parallel_for(0, count, grain, body);
 }
 
 int64_t thread_count() { return torch::stable::get_num_threads(); }
@@ -60,14 +68,35 @@ void fingerprint(const Context&, const std::vector<Row>& rows, uint64_t* hashes)
   kernels().fingerprint(rows, hashes);
 }
 
-void norm_forward(const Context&, const NormForward& args) {
-  prefer_huge_pages(args.y, args.rows * args.cols);
+void run(const Context&, const NormForward& args) {
+  prefer_huge_pages(args.y, args);
   kernels().norm_forward(args);
 }
 
-void norm_backward(const Context& context, const NormBackward& args) {
-  prefer_huge_pages(args.dx, args.rows * args.cols);
+void run(const Context& context, const NormBackward& args) {
+  prefer_huge_pages(args.dx, args);
   kernels().norm_backward(context, args);
+}
+
+void run(const Context&, const SoftmaxForward& args) {
+  prefer_huge_pages(args.y, args);
+  kernels().softmax_forward(args);
+}
+
+void run(const Context&, const SoftmaxBackward& args) {
+  prefer_huge_pages(args.dx, args);
+  kernels().softmax_backward(args);
+}
+
+void run(const Context&, const CrossEntropyForward& args) {
+  check_labels(args);
+  kernels().cross_entropy_forward(args);
+}
+
+void run(const Context&, const CrossEntropyBackward& args) {
+  check_labels(args);
+  prefer_huge_pages(args.dlogits, args);
+  kernels().cross_entropy_backward(args);
 }
 
 }  // namespace apex

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cfloat>
 #include <cmath>
 #include <cstring>
 #include <memory>
@@ -24,6 +25,10 @@ struct CpuKernels {
   void (*fingerprint)(const std::vector<Row>&, uint64_t*);
   void (*norm_forward)(const NormForward&);
   void (*norm_backward)(const Context&, const NormBackward&);
+  void (*softmax_forward)(const SoftmaxForward&);
+  void (*softmax_backward)(const SoftmaxBackward&);
+  void (*cross_entropy_forward)(const CrossEntropyForward&);
+  void (*cross_entropy_backward)(const CrossEntropyBackward&);
 };
 
 extern const CpuKernels kPortableKernels, kAvx2Kernels;

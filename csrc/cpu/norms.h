@@ -1,76 +1,12 @@
-// LayerNorm and RMSNorm. A row is fetched from memory once; further passes find it in the cache.
+// LayerNorm and RMSNorm.
 #pragma once
 
-#include "vec.h"
-// After vec.h, to be compiled for the same instruction set.
+#include "rows.h"
+// After rows.h, to be compiled for the same instruction set.
 #include "../common/norm_math.h"
 
 namespace apex {
 namespace {
-
-constexpr int kVectors = 4;  // enough independent sums to hide an addition's latency
-
-// Calls `body(index, sums)` for groups of vectors and then for the tail, and returns the means of the two
-// sums. `sums` is an array of pairs, whose type tells the body how much to load.
-template <class Body>
-APEX_INLINE std::pair<float, float> over_row(int64_t cols, Body body) {
-  constexpr int64_t kStep = kVectors * kLanes, kBlock = 128 * kStep;  // float sums stay short
-  double first = 0, second = 0;
-  int64_t index = 0;
-  while (index + kStep <= cols) {
-    Vec sums[kVectors][2] = {};
-    for (const int64_t end = smaller(index + kBlock, cols); index + kStep <= end; index += kStep) body(index, sums);
-    const auto across = [&](int k) APEX_INLINE_LAMBDA {
-      const Vec total = (sums[0][k] + sums[1][k]) + (sums[2][k] + sums[3][k]);
-      float lanes = 0;
-      APEX_UNROLL
-      for (int lane = 0; lane < kLanes; lane += 4)
-        lanes += (total[lane] + total[lane + 1]) + (total[lane + 2] + total[lane + 3]);
-      return lanes;
-    };
-    first += across(0);
-    second += across(1);
-  }
-  for (; index + kLanes <= cols; index += kLanes) {
-    Vec sums[1][2] = {};
-    body(index, sums);
-    APEX_UNROLL
-    for (int lane = 0; lane < kLanes; ++lane) first += sums[0][0][lane], second += sums[0][1][lane];
-  }
-  for (; index < cols; ++index) {
-    float sums[1][2] = {};
-    body(index, sums);
-    first += sums[0][0], second += sums[0][1];
-  }
-  return {static_cast<float>(first / cols), static_cast<float>(second / cols)};
-}
-
-// As many values as `over_row` hands sums to its body.
-template <class V, int N>
-struct Values {
-  V at[N];
-
-  APEX_INLINE Values(Array array, int64_t index, const V (&)[N][2]) { load(array, index, at); }
-  APEX_INLINE Values(const float* array, int64_t index, const V (&)[N][2]) {
-    APEX_UNROLL
-    for (int n = 0; n < N; ++n) at[n] = read<V>(array + index + n * kWidth<V>);
-  }
-  APEX_INLINE V& operator[](int n) { return at[n]; }
-  APEX_INLINE void store_to(float* array, int64_t index) const { store({array, Dtype::kFloat}, index, at); }
-};
-
-#define APEX_EACH(n, sums) \
-  APEX_UNROLL              \
-  for (size_t n = 0; n < sizeof(sums) / sizeof(sums[0]); ++n)
-
-APEX_INLINE Array row_of(Array array, int64_t row, int64_t cols) { return {array.at(row * cols), array.dtype}; }
-
-// Keeps memory busy during the passes that work from the cache.
-template <class Sums>
-APEX_INLINE void prefetch_ahead(Array row, int64_t index, int64_t elements, const Sums& sums) {
-  if (sizeof(sums) >= kVectors * sizeof(Vec))
-    prefetch(row.at(index), elements * element_bytes(row.dtype), sizeof(sums) / 2);
-}
 
 // A parameter in float32, or `fill` everywhere if it is absent.
 class FloatParameter {
@@ -95,12 +31,15 @@ void forward_row(const NormForward& args, int64_t row, const float* weight, cons
   const Array input = row_of(args.x, row, cols), output = row_of(args.y, row, cols);
   float shift = 0;
   if (kCentered) {
-    shift = over_row(cols, [=](int64_t i, auto& sums) APEX_INLINE_LAMBDA {
-              Values x(input, i, sums);
-              APEX_EACH (n, sums) sums[n][0] += x[n];
-            }).first;
+    shift = over_row(cols,
+                     [=](int64_t i, auto& sums) APEX_INLINE_LAMBDA {
+                       Values x(input, i, sums);
+                       APEX_EACH (n, sums) sums[n][0] += x[n];
+                     })
+                .first /
+            cols;
   }
-  const auto [mean_d, mean_dd] = over_row(cols, [=](int64_t i, auto& sums) APEX_INLINE_LAMBDA {
+  const auto [sum_d, sum_dd] = over_row(cols, [=](int64_t i, auto& sums) APEX_INLINE_LAMBDA {
     prefetch_ahead(output, i, 0, sums);
     Values x(input, i, sums);
     APEX_EACH (n, sums) {
@@ -109,7 +48,7 @@ void forward_row(const NormForward& args, int64_t row, const float* weight, cons
       sums[n][1] += d * d;
     }
   });
-  const Statistics statistics = Statistics::from_moments(shift, mean_d, mean_dd, args.eps);
+  const Statistics statistics = Statistics::from_moments(shift, sum_d / cols, sum_dd / cols, args.eps);
   args.mean[row] = statistics.mean;
   args.rstd[row] = statistics.rstd;
   over_row(cols, [=](int64_t i, auto& sums) APEX_INLINE_LAMBDA {
@@ -123,7 +62,7 @@ void forward_row(const NormForward& args, int64_t row, const float* weight, cons
 void run_norm_forward(const NormForward& args) {
   const FloatParameter weight(args.weight, args.cols, 1), bias(args.bias, args.cols, 0);
   const auto run_row = args.centered ? forward_row<true> : forward_row<false>;
-  parallel_for(args.rows, ceil_div(kGrain, args.cols), [&](int64_t begin, int64_t end) {
+  over_rows(args, [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) run_row(args, row, weight.data, bias.data);
   });
 }
@@ -150,7 +89,7 @@ void backward_row(const NormBackward& args, int64_t row, const float* weight, co
       sums[n][1] += dy[n] * w[n] * x[n];
     }
   });
-  const GradientMeans means{args.centered ? of_g : 0, of_product};
+  const GradientMeans means{args.centered ? static_cast<float>(of_g / cols) : 0, static_cast<float>(of_product / cols)};
   over_row(cols, [=](int64_t i, auto& sums) APEX_INLINE_LAMBDA {
     Values dy(dy_row, i, sums), w(weight, i, sums);
     auto x = normalized(i, sums);

@@ -44,6 +44,10 @@ APEX_INLINE Vec root(Vec x) { return _mm256_sqrt_ps(x); }
 APEX_INLINE Vec from_half(Shorts bits) { return _mm256_cvtph_ps(__m128i(bits)); }
 APEX_INLINE Shorts to_half(Vec x) { return Shorts(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 APEX_INLINE bool any(Mask mask) { return _mm256_movemask_ps(__m256(mask)); }
+APEX_INLINE Vec at_least(Vec x, float low) { return _mm256_max_ps(Vec{} + low, x); }  // keeps a NaN
+APEX_INLINE Words widen_bytes(const uint8_t* x) {
+  return Words(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(read<int64_t>(x))));
+}
 APEX_INLINE Words widen(Shorts x) { return Words(_mm256_cvtepu16_epi32(__m128i(x))); }
 APEX_INLINE Shorts narrow(Words x) {
   return Shorts(_mm_packus_epi32(_mm256_castsi256_si128(__m256i(x)), _mm256_extracti128_si256(__m256i(x), 1)));
@@ -54,6 +58,8 @@ APEX_INLINE Vec root(Vec x) { return Vec{sqrtf(x[0]), sqrtf(x[1]), sqrtf(x[2]), 
 APEX_INLINE Vec from_half(Shorts h) { return Vec{from_half(h[0]), from_half(h[1]), from_half(h[2]), from_half(h[3])}; }
 APEX_INLINE Shorts to_half(Vec x) { return Shorts{to_half(x[0]), to_half(x[1]), to_half(x[2]), to_half(x[3])}; }
 APEX_INLINE bool any(Mask mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
+APEX_INLINE Vec at_least(Vec x, float low) { return x < low ? low : x; }
+APEX_INLINE Words widen_bytes(const uint8_t* x) { return Words{x[0], x[1], x[2], x[3]}; }
 APEX_INLINE Words widen(Shorts x) { return __builtin_convertvector(x, Words); }
 APEX_INLINE Shorts narrow(Words x) { return __builtin_convertvector(x, Shorts); }
 APEX_INLINE Longs square_low_halves(Longs x) { return (x & 0xFFFFFFFFu) * (x & 0xFFFFFFFFu); }
@@ -94,6 +100,20 @@ APEX_INLINE V rounded(V x, Dtype dtype) {
   if (dtype == Dtype::kFloat) return x;
   return dtype == Dtype::kHalf ? from_half(to_half(x)) : from_bfloat16<V>(to_bfloat16(x));
 }
+
+// For x up to 0, to within 2e-7. The result is 1 at 0, and 0 from -127 down.
+APEX_INLINE Vec power_of_two(Vec x) {
+  constexpr float kRounder = 12582912.0f + 127.0f;  // 1.5 * 2^23 leaves x's nearest integer in the low bits
+  x = at_least(x, -127.0f);
+  const Vec biased = x + kRounder, f = x - (biased - kRounder);
+  const Vec fraction =
+      1.0f + f * (0.693146977f + f * (0.24022242f + f * (0.0555073401f + f * (0.00967151662f + f * 0.00132646759f))));
+  return fraction * Vec(Words(biased) << 23);
+}
+
+// Which of as many bytes as the second argument has lanes are non-zero.
+APEX_INLINE bool is_set(const uint8_t* bytes, float) { return *bytes; }
+APEX_INLINE Mask is_set(const uint8_t* bytes, Vec) { return widen_bytes(bytes) != 0; }
 
 // Asks for `bytes` bytes, `distance` past an address. Unlike the processor's own prefetcher, this crosses pages.
 // The target may lie past the tensor's end, hence the integer arithmetic; a prefetch never faults.

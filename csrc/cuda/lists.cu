@@ -2,7 +2,7 @@
 // arguments, so a launch needs no copy to the device and can be captured in a CUDA graph.
 #include "../common/fingerprint.h"
 #include "../common/list_ops.h"
-#include "device.cuh"
+#include "packs.cuh"
 
 namespace apex {
 namespace {
@@ -64,83 +64,104 @@ void for_each_table(const std::vector<Row>& rows, Run run) {
 }
 
 // Returns whether there was an edit.
-__device__ __forceinline__ bool edit_weights(Pack& weights, uint4 copy_bits, Dtype copy_dtype) {
-  const Pack copies = widen(copy_bits, copy_dtype), expected = rounded(weights, copy_dtype);
+template <class P>
+__device__ __forceinline__ bool edit_weights(typename P::Pack& weights, typename P::Bits copy_bits, Dtype copy_dtype) {
+  const auto copies = P::widen(copy_bits, copy_dtype), expected = P::rounded(weights, copy_dtype);
   bool differs = false;
 #pragma unroll
-  for (int e = 0; e < kPack; ++e) {
+  for (int e = 0; e < P::kSize; ++e) {
     differs |= expected.at[e] != copies.at[e];
     weights.at[e] = edited(weights.at[e], expected.at[e], copies.at[e]);
   }
   return differs;
 }
 
-// `kPacks` packs for each thread of the block, starting at `begin`.
-template <bool kWhole, int kPacks, class Op>
-__device__ __forceinline__ void run_tile(const Op& op, const Array (&arrays)[Op::kSlots], bool take_edits,
-                                         int64_t begin, int64_t end, Tally<float>& tally) {
-  const auto index = [&](int k) { return begin + (k * kThreads + threadIdx.x) * kPack; };
-  const auto count = [&](int k) { return kWhole ? kPack : pack_count(index(k), end); };
-  uint4 bits[kPacks][Op::kReads], copy_bits[kPacks];
-  if constexpr (Op::kCopy >= 0) {
-    take_edits &= arrays[Op::kCopy].present();
-#pragma unroll
-    for (int k = 0; k < kPacks; ++k)
-      copy_bits[k] = fetch<kWhole>(arrays[Op::kCopy], index(k), take_edits ? count(k) : 0);
-  }
-#pragma unroll
-  for (int s = 0; s < Op::kReads; ++s)
-#pragma unroll
-    for (int k = 0; k < kPacks; ++k) bits[k][s] = fetch<kWhole>(arrays[s], index(k), count(k));
+// A block's share of one row, counted from the start of its chunk.
+template <class Op>
+struct Chunk {
+  Op op;
+  Array arrays[Op::kSlots];
+  bool take_edits;
+  int done, size;
 
-#pragma unroll
-  for (int k = 0; k < kPacks; ++k) {
-    Pack packs[Op::kSlots] = {};
-#pragma unroll
-    for (int s = 0; s < Op::kReads; ++s) packs[s] = widen(bits[k][s], arrays[s].dtype);
-    if constexpr (Op::kCopy >= 0) {
-      const bool changed = take_edits && edit_weights(packs[Op::kWeight], copy_bits[k], arrays[Op::kCopy].dtype);
-      if (Op::kStoresOnlyEdits && !changed) continue;
-    }
-#pragma unroll
-    for (int e = 0; e < kPack; ++e) {
-      float slot[Op::kSlots];
-#pragma unroll
-      for (int s = 0; s < Op::kSlots; ++s) slot[s] = packs[s].at[e];
-      if (e < count(k)) op(slot, tally);
-#pragma unroll
-      for (int s = 0; s < Op::kSlots; ++s) packs[s].at[e] = slot[s];
-    }
+  // Goes on for as long as packs of that kind fit, `kPacks` for each thread at a time.
+  template <class P, int kPacks>
+  __device__ __forceinline__ void advance(Tally<float>& tally) {
+    constexpr int kTile = kPacks * kThreads * P::kSize;
 #pragma unroll
     for (int s = 0; s < Op::kSlots; ++s)
-      if (Op::kWrites >> s & 1) store<kWhole>(arrays[s], index(k), count(k), packs[s]);
+      if (P::kWhole && !P::is_aligned(arrays[s])) return;
+#pragma unroll 1
+    for (; P::kWhole ? done + kTile <= size : done < size; done += kTile) run_tile<P, kPacks>(tally);
   }
-}
+
+  template <class P, int kPacks>
+  __device__ __forceinline__ void run_tile(Tally<float>& tally) const {
+    const auto index = [&](int k) -> int { return done + (k * kThreads + threadIdx.x) * P::kSize; };
+    const auto count = [&](int k) { return P::kWhole ? P::kSize : P::count(index(k), size); };
+    typename P::Bits bits[kPacks][Op::kReads];
+    [[maybe_unused]] typename P::Bits copy_bits[kPacks];
+#pragma unroll
+    for (int k = 0; k < kPacks; ++k) {
+#pragma unroll
+      for (int s = 0; s < Op::kReads; ++s) bits[k][s] = P::fetch(arrays[s], index(k), count(k));
+      if constexpr (Op::kCopy >= 0) copy_bits[k] = P::fetch(arrays[Op::kCopy], index(k), take_edits ? count(k) : 0);
+    }
+
+#pragma unroll
+    for (int k = 0; k < kPacks; ++k) {
+      typename P::Pack packs[Op::kSlots] = {};
+#pragma unroll
+      for (int s = 0; s < Op::kReads; ++s) packs[s] = P::widen(bits[k][s], arrays[s].dtype);
+      if constexpr (Op::kCopy >= 0) {
+        const bool changed = take_edits && edit_weights<P>(packs[Op::kWeight], copy_bits[k], arrays[Op::kCopy].dtype);
+        if (Op::kStoresOnlyEdits && !changed) continue;
+      }
+#pragma unroll
+      for (int e = 0; e < P::kSize; ++e) {
+        float slot[Op::kSlots];
+#pragma unroll
+        for (int s = 0; s < Op::kSlots; ++s) slot[s] = packs[s].at[e];
+        if (e < count(k)) op(slot, tally);
+#pragma unroll
+        for (int s = 0; s < Op::kSlots; ++s) packs[s].at[e] = slot[s];
+      }
+#pragma unroll
+      for (int s = 0; s < Op::kSlots; ++s)
+        if (Op::kWrites >> s & 1) P::store(arrays[s], index(k), count(k), packs[s]);
+    }
+  }
+};
+
+// At least four loads in flight for each thread.
+template <class Op>
+constexpr int kPacksOf = Op::kReads > 3                     ? 1
+                         : Op::kSlots > 2 || Op::kCopy >= 0 ? 2
+                                                            : 4;
 
 template <class Op>
-__global__ void __launch_bounds__(kThreads, 3)  // three resident blocks cap a thread at 80 registers
+__global__ void __launch_bounds__(kThreads, 2)  // two resident blocks leave a thread 128 registers
     list_kernel(const APEX_GRID_CONSTANT Table<Op::kSlots> table, const APEX_GRID_CONSTANT ListArgs args,
                 float* parts) {
-  constexpr int kPacks = Op::kReads > 3 ? 1 : Op::kReads > 2 ? 2 : 4;  // at least four loads in flight
-  constexpr int kTile = kPacks * kThreads * kPack;
   const int row = table.row_of_block();
   Tally<float> tally;
   if (args.skip.get(table.first_row + row) == 0) {
-    const Op op = op_for_row<Op>(args, table.first_row + row);
-    Array arrays[Op::kSlots];
-    bool aligned = true;
+    const int64_t begin = table.chunk_begin(row);
+    Chunk<Op> chunk{op_for_row<Op>(args, table.first_row + row)};
+    chunk.size = static_cast<int>(smaller(kChunk, table.size[row] - begin));
 #pragma unroll
     for (int s = 0; s < Op::kSlots; ++s) {
-      arrays[s] = table.array(row, s);
-      aligned &= is_aligned(arrays[s]);
+      const Array array = table.array(row, s);
+      chunk.arrays[s] = {array.present() ? array.at(begin) : nullptr, array.dtype};
     }
-    int64_t index = table.chunk_begin(row);
-    const int64_t end = smaller(index + kChunk, table.size[row]);
-#pragma unroll 1
-    for (; aligned && index + kTile <= end; index += kTile)
-      run_tile<true, kPacks>(op, arrays, args.take_edits, index, end, tally);
-#pragma unroll 1
-    for (; index < end; index += kThreads * kPack) run_tile<false, 1>(op, arrays, args.take_edits, index, end, tally);
+    if constexpr (Op::kCopy >= 0) {
+      chunk.take_edits = args.take_edits && chunk.arrays[Op::kCopy].present();
+    } else if constexpr (Op::kReads <= 2) {
+      if (chunk.arrays[0].dtype != Dtype::kFloat && chunk.arrays[Op::kReads - 1].dtype != Dtype::kFloat)
+        chunk.template advance<Packs<8, true>, kPacksOf<Op>>(tally);
+    }
+    chunk.template advance<Packs<4, true>, kPacksOf<Op>>(tally);
+    chunk.template advance<AnyPacks, 1>(tally);
   }
   if (tally.probe != 0 && args.flag) *args.flag = 1;  // racing threads all write the same value
   if constexpr (Op::kNorms > 0) {
@@ -168,22 +189,6 @@ __global__ void __launch_bounds__(kThreads)
     if (threadIdx.x == 0) args.norms[k * args.row_count + table.first_row + row] = Op::finish(norms[k]);
 }
 
-template <bool kWhole, int kPacks>
-__device__ __forceinline__ unsigned long long hash_tile(Array array, int64_t begin, int64_t end) {
-  const auto index = [&](int k) { return begin + (k * kThreads + threadIdx.x) * kPack; };
-  const auto count = [&](int k) { return kWhole ? kPack : pack_count(index(k), end); };
-  uint4 bits[kPacks];
-#pragma unroll
-  for (int k = 0; k < kPacks; ++k) bits[k] = fetch<kWhole>(array, index(k), count(k));
-  unsigned long long sum = 0;
-#pragma unroll
-  for (int k = 0; k < kPacks; ++k) {
-    if (count(k) > 0) sum += hash_word(bits[k].x, index(k) >> 1);
-    if (count(k) > 2) sum += hash_word(bits[k].y, (index(k) >> 1) + 1);
-  }
-  return sum;
-}
-
 __global__ void __launch_bounds__(kThreads)
     fingerprint_kernel(const APEX_GRID_CONSTANT Table<1> table, uint64_t* hashes) {
   const int row = table.row_of_block();
@@ -191,18 +196,21 @@ __global__ void __launch_bounds__(kThreads)
   int64_t index = table.chunk_begin(row);
   const int64_t end = smaller(index + kChunk, table.size[row]);
   unsigned long long sum[1] = {};
-  if (is_aligned(array) && index + kChunk == end)
-    sum[0] = hash_tile<true, kChunk / (kThreads * kPack)>(array, index, end);
-  else
-    for (; index < end; index += kThreads * kPack) sum[0] += hash_tile<false, 1>(array, index, end);
+  for (index += threadIdx.x * 2; index < end; index += kThreads * 2)
+    sum[0] += hash_word(AnyPacks::fetch(array, index, index + 1 < end ? 2 : 1).at[0], index >> 1);
   reduce_along_x(sum);
   if (threadIdx.x == 0) atomicAdd(reinterpret_cast<unsigned long long*>(hashes + table.first_row + row), sum[0]);
 }
 
 template <class Op>
 void run_rows(const Context& context, const std::vector<Row>& rows, const ListArgs& args) {
+  float* parts = nullptr;
+  if constexpr (Op::kNorms > 0) {  // ahead of every launch, so that running out of memory leaves nothing half done
+    int64_t chunks = 0;
+    for (const Row& row : rows) chunks += ceil_div(row.size, kChunk);
+    parts = context.scratch(chunks * Op::kNorms);
+  }
   for_each_table<Op::kSlots>(rows, [&](const Table<Op::kSlots>& table, unsigned blocks) {
-    float* parts = Op::kNorms > 0 ? context.scratch(int64_t{blocks} * Op::kNorms) : nullptr;
     if (blocks > 0) launch(context, list_kernel<Op>, blocks, kThreads, table, args, parts);
     if constexpr (Op::kNorms > 0) launch(context, finish_norms_kernel<Op>, table.rows, kThreads, table, args, parts);
   });

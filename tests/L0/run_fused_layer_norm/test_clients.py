@@ -6,7 +6,7 @@ from L0.run_fused_layer_norm.exact import assert_rounded, each_kind, randomized,
 from L0.run_kernels.backends import DTYPES
 
 from apex import amp
-from apex.normalization import FusedRMSNorm
+from apex.normalization import FusedLayerNorm, FusedRMSNorm
 from apex.normalization.fused_layer_norm import manual_rms_norm
 
 
@@ -37,6 +37,16 @@ def test_timms_fast_norms_do_not_change(device, monkeypatch, autocast, affine, n
         monkeypatch.setattr(fast_norm, "has_apex", False)
         monkeypatch.setattr(fast_norm, "has_apex_rmsnorm", False)
         torch.testing.assert_close(ours, getattr(fast_norm, name)(x, (16,), weight))
+
+
+@pytest.mark.parametrize(("rows", "node"), [(4, "NativeLayerNorm"), (600, "FusedNorm")])
+def test_small_inputs_take_torchs_kernel_with_the_same_values_and_errors(rows, node):
+    norm, (x, dy) = randomized(FusedLayerNorm(64), "cpu"), torch.randn(2, rows, 64)
+    actual = results(norm, x, dy)
+    assert node in actual[0].grad_fn.name()
+    assert_rounded(actual, torchs_results(norm, x, dy))
+    with pytest.raises(RuntimeError, match="must end in"):
+        norm(x.view(-1, 32))
 
 
 @each_kind

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from apex.kernels import backends, updates
+from apex.normalization import routing
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 LAYOUTS = ["contiguous", "transposed", "misaligned", "gapped"]
@@ -29,7 +30,8 @@ UPDATES = {
 
 
 @pytest.fixture(params=["native", "reference"], autouse=True)
-def each_backend(request):
+def each_backend(request, monkeypatch):
+    monkeypatch.setattr(routing, "SMALL_ON_CPU", 0)
     with backends.reference_only() if request.param == "reference" else contextlib.nullcontext():
         yield request.param
 

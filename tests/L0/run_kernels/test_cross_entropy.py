@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from L0.run_fused_layer_norm.exact import assert_rounded
-from L0.run_kernels.backends import DTYPES, LAYOUTS, each_backend, laid_out  # noqa: F401
+from L0.run_kernels.backends import DTYPES, LAYOUTS, each_backend, laid_out, run_python  # noqa: F401
 from torch.profiler import profile
 
 from apex import amp
@@ -93,6 +93,20 @@ def test_nothing_of_the_logits_size_but_the_gradient_even_under_amp():
 def test_a_label_out_of_range_raises_on_the_cpu(label):
     with pytest.raises(IndexError, match=f"Label {label} is out of bounds for 5"):
         ours(torch.ones(2, 5), torch.tensor([1, label]))
+
+
+@pytest.mark.cuda
+def test_a_label_out_of_range_asserts_on_cuda(each_backend):  # noqa: F811
+    """In a process of its own, since nothing runs on the device afterwards."""
+    program = f"""
+import torch
+from apex.contrib.xentropy import SoftmaxCrossEntropyLoss
+from apex.kernels import backends
+backends._thread.reference_only = {each_backend == "reference"}
+SoftmaxCrossEntropyLoss.apply(torch.ones(2, 5).cuda(), torch.tensor([1, 5]).cuda())
+torch.cuda.synchronize()
+"""
+    assert "device-side assert" in run_python("-c", program).stderr
 
 
 def test_bad_input(device):

@@ -64,6 +64,7 @@ def test_kernels_match_their_references_and_need_every_barrier(tmp_path):
     report = json.loads(run(*command, env=os.environ | environment).splitlines()[-1])
 
     assert report["backend"] == "native, CUDA 0.0"
-    assert report["intact"] == {name: None for name, _ in self_check.checks(torch.device("cpu"))}
+    names = [*dict(self_check.checks(torch.device("cpu"))), "labels_out_of_range", "rows_beyond_32_bits"]
+    assert report["intact"] == dict.fromkeys(names)
     assert BARRIERS
     assert [barrier for barrier in BARRIERS if report[barrier] is None] == []

@@ -3,7 +3,6 @@
 import os
 import warnings
 
-import gpu
 import numpy
 import pytest
 import torch
@@ -46,16 +45,39 @@ def test_cuda_module_links_and_loads():
     assert backends.backend("cuda").description.startswith("native, CUDA")
 
 
+def zeros(device, *shape):
+    # Untouched pages cost no memory on the CPU, and read as zeros when they come straight from the system.
+    if device == "cpu":
+        return torch.from_numpy(numpy.zeros(shape, dtype=numpy.float16))
+    return torch.zeros(shape, dtype=torch.float16, device=device)
+
+
 @pytest.mark.not_simulated("the emulator would take hours")
 def test_sizes_beyond_32_bits(device, ops):
-    # Untouched pages cost no memory on the CPU, and read as zeros when they come straight from the system.
-    size = 2**31 + 40
-    if device == "cpu":
-        x = torch.from_numpy(numpy.zeros(size, dtype=numpy.float16))
-    else:
-        x = torch.zeros(size, dtype=torch.float16, device=device)
+    x = zeros(device, 2**31 + 40)
     x[0], x[-1] = 3, 4
     assert kernels.l2_norms([x]).item() == 5
+
+
+@pytest.mark.parametrize("name", ["softmax", "cross_entropy"])
+@pytest.mark.not_simulated("the emulator would take hours")
+def test_layers_beyond_32_bits(device, ops, name):
+    x = zeros(device, 2**19 + 3, 4096)
+    x[-1].normal_()
+    row = x[-1].double()
+    if name == "softmax":
+        torch.testing.assert_close(ops.softmax_forward(x, None, 1.0, False)[-1], row.softmax(0).half())
+        expected = row * (row - row.square().sum())
+        torch.testing.assert_close(ops.softmax_backward(x, x, 1.0, False)[-1], expected.half())
+    else:
+        labels = torch.zeros(len(x), dtype=torch.int64, device=device)
+        labels[-1] = 7
+        losses, statistics = ops.cross_entropy_forward(x, labels, 0.0, 0)
+        assert losses[-1].item() == pytest.approx(-row.log_softmax(0)[7].item(), rel=1e-6)
+        slopes = ops.cross_entropy_backward(torch.ones_like(losses), x, labels, 0.0, 0, statistics)[-1]
+        torch.testing.assert_close(
+            slopes, (row.softmax(0) - (torch.arange(4096, device=device) == 7).double()).half()
+        )
 
 
 def test_raw_ops_refuse_what_would_corrupt_memory(device, ops):
@@ -66,23 +88,46 @@ def test_raw_ops_refuse_what_would_corrupt_memory(device, ops):
         lambda: ops.apply("scale", [x, x], [0, 7], [0.0, 1.0], [], [], None),
         lambda: ops.apply("scale", [x, x], [0, 1], [0.0, 1.0], [small], [1], None),
         lambda: ops.apply("unknown", [x], [0], [0.0], [], [], new_flag(device)),
-        lambda: ops.norm_forward(x, small, None, 1e-5, True, x.clone(), statistics),
-        lambda: ops.norm_forward(x, None, None, 1e-5, True, small, statistics),
+        lambda: ops.norm_forward(x, [8], small, None, 1e-5, True, x.dtype),
+        lambda: ops.norm_backward(x, x, small, 1, None, None, True, x.dtype, False, True),
+        lambda: ops.norm_backward(x, small, statistics, 1, None, None, True, x.dtype, False, True),
+        lambda: ops.softmax_forward(x, None, 1.0, True),
+        lambda: ops.softmax_forward(x[None, None], small.bool(), 1.0, False),
+        lambda: ops.softmax_backward(x, small, 1.0, False),
+        lambda: ops.cross_entropy_forward(x, small.long(), 0.0, 0),
+        lambda: ops.cross_entropy_forward(x, x[:, 0], 0.0, 0),
+        lambda: ops.cross_entropy_backward(small, x, x[:, 0].long(), 0.0, 0, statistics),
     ):
-        with pytest.raises(RuntimeError, match="apex"):
+        with pytest.raises(RuntimeError, match="apex: "):
             call()
+
+
+@pytest.mark.parametrize("name", ["norm", "softmax", "cross_entropy"])
+def test_opcheck(device, ops, name):
+    x, labels = torch.randn(2, 1, 3, 8, device=device).half(), torch.tensor([1, 7, 0], device=device)
+    row, logits, statistics = x[0, 0, 0].float(), x[0, 0], torch.ones(2, 3, device=device)
+    forward, backward = {
+        "norm": (
+            (x, [8], row, None, 1e-5, True, torch.float32),
+            (logits, logits, statistics, 1, row, row, True, torch.half, False, True),
+        ),
+        "softmax": ((x, x > 0, 0.5, False), (x.float(), x, 0.5, False)),
+        "cross_entropy": ((logits, labels, 0.1, 0), (row[:3], logits, labels, 0.1, 0, statistics)),
+    }[name]
+    torch.library.opcheck(getattr(ops, f"{name}_forward").default, forward)
+    torch.library.opcheck(getattr(ops, f"{name}_backward").default, backward)
 
 
 @pytest.mark.cuda
 def test_a_failed_scratch_allocation_is_torchs_own_error():
     x = torch.ones(1, 1 << 23, device="cuda", dtype=torch.float16)
-    norm, statistics = norms.Norm(x.shape[1:], x[0], x[0], centered=True), torch.ones(2, 1, device="cuda")
+    norm, statistics = norms.Norm(x.shape[1:], True, 0.0, x.dtype), torch.ones(2, 1, device="cuda")
     torch.cuda.empty_cache()
     room = torch.cuda.memory_allocated() + 4.5 * x.nbytes  # the results take 3, and the partial sums 4 more
     torch.cuda.set_per_process_memory_fraction(room / torch.cuda.get_device_properties(0).total_memory)
     try:
-        with pytest.raises(torch.OutOfMemoryError, match="apex" if gpu.SIMULATED else None):
-            norms.backward(norms.kernel_for(norm, x), x, x, statistics, norm, x.dtype)
+        with pytest.raises(torch.OutOfMemoryError, match="apex"):
+            norms.backward(backends.layer_ops(x), x, x, statistics, x[0], x[0], norm)
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
 
@@ -102,6 +147,7 @@ def test_command_fails_on_a_mismatch(ops, monkeypatch, capsys):
     monkeypatch.setattr(updates, "_ADAGRAD", updates._ADAGRAD._replace(reference=adagrad))
     monkeypatch.setattr(self_check, "LIST_CASES", {"Adagrad": self_check.LIST_CASES["Adagrad"]})
     monkeypatch.setattr(self_check, "NORM_SHAPES", ())
+    monkeypatch.setattr(self_check, "ROW_SHAPES", ())
     assert apex.__main__.main() == 1
     assert "Adagrad         FAILED" in capsys.readouterr().out
 

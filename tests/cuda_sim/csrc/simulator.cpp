@@ -251,7 +251,12 @@ void run_as_one_op(const Op& op, Stack* stack) {
 void run_extension(const Op& op, Stack* stack) {
   static std::mutex mutex;
   std::lock_guard lock(mutex);
-  run_as_one_op(op, stack);
+  try {
+    run_as_one_op(op, stack);
+  } catch (const std::exception& error) {
+    if (std::string_view(error.what()).find("device-side assert") != std::string_view::npos) assert_triggered = true;
+    throw;
+  }
 }
 
 void do_nothing(const Op& op, Stack* stack) { pop_arguments(op, *stack); }

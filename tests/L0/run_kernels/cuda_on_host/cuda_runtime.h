@@ -21,20 +21,23 @@ struct dim3 {
 // The alignments let UBSan catch a vector access that would fault on a GPU.
 struct alignas(8) uint2 { unsigned x, y; };
 struct alignas(16) uint4 { unsigned x, y, z, w; };
-struct alignas(16) float4 { float x, y, z, w; };
 
 extern dim3 threadIdx, blockIdx, blockDim, gridDim;
 
-enum cudaError_t { cudaSuccess, cudaErrorInvalidConfiguration, cudaErrorNoKernelImageForDevice };
+enum cudaError_t { cudaSuccess, cudaErrorInvalidConfiguration, cudaErrorNoKernelImageForDevice, cudaErrorAssert };
 enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount };
 using cudaStream_t = void*;
 
 void emulate_launch(dim3 grid, dim3 block, const std::function<void()>& thread);
 void emulate_barrier(const char* file, int line);
 uint64_t emulate_shuffle(unsigned mask, uint64_t bits, int distance);
+void emulate_assert(bool holds);
 cudaError_t cudaGetLastError();
 
-inline const char* cudaGetErrorString(cudaError_t) { return "invalid configuration argument"; }
+inline const char* cudaGetErrorString(cudaError_t error) {
+  return error == cudaErrorAssert ? "device-side assert triggered" : "invalid configuration argument";
+}
+
 inline cudaError_t cudaGetDevice(int* device) { return *device = 0, cudaSuccess; }
 
 // A small GPU, so that the blocks of a persistent kernel go round their loop.
@@ -50,6 +53,8 @@ inline cudaError_t cudaMemsetAsync(void* to, int value, size_t bytes, cudaStream
 }
 
 inline void atomicAdd(unsigned long long* total, unsigned long long value) { *total += value; }
+
+inline float __fmul_rn(float a, float b) { return a * b; }
 
 inline float __uint_as_float(unsigned bits) {
   float value;

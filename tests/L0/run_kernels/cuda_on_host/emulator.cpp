@@ -147,6 +147,11 @@ uint64_t emulate_shuffle(unsigned mask, uint64_t bits, int distance) {
   return current->received;
 }
 
+// On a GPU the thread stops, and the error shows at some later call.
+void emulate_assert(bool holds) {
+  if (!holds) last_error = cudaErrorAssert;
+}
+
 cudaError_t cudaGetLastError() { return std::exchange(last_error, cudaSuccess); }
 
 float __half2float(__half value) { return c10::Half(value.bits, c10::Half::from_bits()); }
