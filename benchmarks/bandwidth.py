@@ -1,61 +1,145 @@
-"""What the kernels' benchmarks share: options, a probe of memory bandwidth, and the table."""
+"""What the kernels' benchmarks share: options, probes of bandwidth and memory, the table and the plots."""
 
 import argparse
+import itertools
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from timing import median_seconds
+from torch.profiler import ProfilerActivity, profile
 
 from apex.kernels import backends
 
 GROWTH = 10
+PLOTTED_MULTIPLES = (1 / 64, 1 / 16, 1 / 4, 1, 4)
+
+Run = Callable[[], object]
 
 
 class Contest(NamedTuple):
-    ours: Callable[[], object]
-    peer: Callable[[], object]
+    ours: Run
+    peers: Mapping[str, Run]
     bytes_moved: int  # that the fused algorithm has to read and write
-    prepare: Callable[[], object] = lambda: None  # runs before each call of `ours`, untimed
+    prepare: Run = lambda: None  # runs before each call of `ours`, untimed
 
 
-def parse_device(description: str | None) -> str:
+Contests = Mapping[str, Callable[[float], Contest]]  # each is made for a multiple of its base size
+
+
+def parse_options(description: str | None, plots: bool = True) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--device", default="cpu", help="cpu (default) or cuda")
-    device = parser.parse_args().device
-    kernels = backends.backend(torch.device(device).type).description
-    print(f"torch {torch.__version__}, {device}, {torch.get_num_threads()} threads, kernels: {kernels}\n")
-    return device
+    parser.add_argument("--rounds", type=int, default=15, help="timed calls of each contender")
+    if plots:
+        parser.add_argument(
+            "--only", default="", metavar="TEXT", help="only the cases with this in their name"
+        )
+        parser.add_argument("--plot", type=Path, metavar="PNG", help="plot speed and memory against size")
+    options = parser.parse_args()
+    kernels = backends.backend(torch.device(options.device).type).description
+    print(f"torch {torch.__version__}, {options.device}, {torch.get_num_threads()} threads, {kernels}\n")
+    return options
 
 
-def _seconds_alone(contest: Contest, device: str) -> float:
-    return median_seconds({"prepare": contest.prepare, "ours": contest.ours}, rounds=5, device=device)["ours"]
+def both_passes(layer: Callable[..., torch.Tensor], inputs: list[torch.Tensor], dy: torch.Tensor) -> Run:
+    """Forward on the first input, and backward to all of them."""
+    return lambda: torch.autograd.grad(layer(inputs[0]), inputs, dy)
 
 
-def print_table(contests: Mapping[str, Callable[[int], Contest]], device: str, rounds: int = 15) -> None:
-    """Each contest is made for a multiple of its base size. Bandwidth is that of negating 512 MB in place."""
-    memory = torch.ones(128_000_000, device=device)
-    print("| Case | PyTorch, ms | apex, ms | PyTorch / apex | apex, GB/s | Share of bandwidth ", end="")
-    print(f"| Time at {GROWTH} times the size |\n" + "|---" * 7 + "|")
-    bandwidths = []
+def eager_and_compiled(
+    layer: Callable[..., torch.Tensor], inputs: list[torch.Tensor], dy: torch.Tensor
+) -> dict[str, Run]:
+    torch.compiler.reset()
+    compiled = torch.compile(layer, fullgraph=True, dynamic=False)
+    return {"eager": both_passes(layer, inputs, dy), "inductor": both_passes(compiled, inputs, dy)}
+
+
+def peak_bytes(run: Run, device: str) -> int:
+    """The most that torch's allocator holds during the call, above what it held before."""
+    if device.startswith("cuda"):
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        run()
+        return torch.cuda.max_memory_allocated(device) - before
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recording:
+        run()
+    events = sorted(recording.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    return max(
+        itertools.accumulate((event.nbytes() for event in events if event.name() == "[memory]"), initial=0)
+    )
+
+
+class Bench:
+    """Negates 512 MB in place before each contender. That gives the bandwidth, and empties the caches."""
+
+    def __init__(self, options: argparse.Namespace) -> None:
+        self.device, self.rounds = options.device, options.rounds
+        self.memory = torch.ones(128_000_000, device=self.device)
+        self.bandwidths: list[float] = []
+
+    def seconds(self, contest: Contest) -> dict[str, float]:
+        runs = {**contest.peers, "apex": contest.ours}
+        sequence = {"prepare": contest.prepare}
+        for name, run in runs.items():
+            sequence |= {f"probe before {name}": self.memory.neg_, name: run}
+        seconds = median_seconds(sequence, rounds=self.rounds, device=self.device)
+        self.bandwidths.append(2 * self.memory.nbytes / min(seconds[f"probe before {name}"] for name in runs))
+        return {name: seconds[name] for name in runs}
+
+    def megabytes(self, contest: Contest) -> dict[str, float]:
+        contest.prepare()
+        runs = {"apex": contest.ours, **contest.peers}
+        return {name: peak_bytes(run, self.device) / 1e6 for name, run in runs.items()}
+
+
+def report(contests: Contests, options: argparse.Namespace) -> None:
+    chosen = {name: make for name, make in contests.items() if options.only in name}
+    if options.plot:
+        _plot(chosen, Bench(options), options.plot)
+    elif chosen:
+        _print_table(chosen, Bench(options))
+
+
+def _print_table(contests: Contests, bench: Bench) -> None:
+    print("| Case | Peers, ms | apex, ms | Fastest peer / apex | Share of bandwidth ", end="")
+    print(f"| Peak MB, apex / that peer | Time at {GROWTH} times the size |\n" + "|---" * 7 + "|")
     for name, make in contests.items():
-        ours, peer, bytes_moved, prepare = make(1)
-        # The probe also empties the caches between contenders, as the rest of a training step would.
-        contenders = {
-            "probe": memory.neg_,
-            "peer": peer,
-            "prepare": prepare,
-            "flush": memory.neg_,
-            "ours": ours,
-        }
-        seconds = median_seconds(contenders, rounds=rounds, device=device)
-        large = _seconds_alone(make(GROWTH), device)
-        bandwidths.append(2 * memory.nbytes / min(seconds["probe"], seconds["flush"]))
-        speed = bytes_moved / seconds["ours"]
+        contest = make(1)
+        seconds, megabytes = bench.seconds(contest), bench.megabytes(contest)
+        ours, fastest = seconds["apex"], min(contest.peers, key=seconds.__getitem__)
+        share = contest.bytes_moved / ours / bench.bandwidths[-1]
+        peers = ", ".join(f"{peer} {seconds[peer] * 1e3:.2f}" for peer in contest.peers)
+        del contest
+        growth = bench.seconds(make(GROWTH)._replace(peers={}))["apex"] / ours
         print(
-            f"| {name} | {seconds['peer'] * 1e3:.2f} | {seconds['ours'] * 1e3:.2f} "
-            f"| {seconds['peer'] / seconds['ours']:.2f} | {speed / 1e9:.1f} | {speed / bandwidths[-1]:.0%} "
-            f"| {large / seconds['ours']:.1f}x |",
+            f"| {name} | {peers} | {ours * 1e3:.2f} | {seconds[fastest] / ours:.2f} | {share:.0%} "
+            f"| {megabytes['apex']:.0f} / {megabytes[fastest]:.0f} | {growth:.1f}x |",
             flush=True,
         )
-    print(f"\nBandwidth, read plus write: {min(bandwidths) / 1e9:.1f} to {max(bandwidths) / 1e9:.1f} GB/s.")
+    low, high = min(bench.bandwidths) / 1e9, max(bench.bandwidths) / 1e9
+    print(f"\nBandwidth, read plus write: {low:.1f} to {high:.1f} GB/s.")
+
+
+def _plot(contests: Contests, bench: Bench, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(9, 2.8 * len(contests)), layout="constrained")
+    for (name, make), (speed, memory) in zip(
+        contests.items(), figure.subplots(len(contests), 2, squeeze=False), strict=True
+    ):
+        points = []
+        for multiple in PLOTTED_MULTIPLES:
+            contest = make(multiple)
+            points.append((contest.bytes_moved / 1e6, bench.seconds(contest), bench.megabytes(contest)))
+        sizes = [size for size, _, _ in points]
+        for who in ("apex", *contest.peers):
+            speed.plot(sizes, [size / 1e3 / seconds[who] for size, seconds, _ in points], "o-", label=who)
+            memory.plot(sizes, [megabytes[who] / size for size, _, megabytes in points], "o-")
+        for axes, label in ((speed, "speed, GB/s"), (memory, "peak memory / size")):
+            axes.set(
+                title=name, xscale="log", xlabel="size: MB that must be moved", ylabel=label, ylim=(0, None)
+            )
+        speed.legend()
+    figure.savefig(path, dpi=90)

@@ -7,7 +7,7 @@ import contextlib
 import functools
 
 import torch
-from bandwidth import Contest, parse_device, print_table
+from bandwidth import Contest, parse_options, report
 from fused_optimizers import make_params
 from torch import nn
 
@@ -53,7 +53,7 @@ class TorchUpdate:
             torch._foreach_copy_(self.weights, self.masters)
 
 
-def contest(level: str, dtype: torch.dtype, device: str, multiple: int) -> Contest:
+def contest(level: str, dtype: torch.dtype, device: str, multiple: float) -> Contest:
     amp.reset()
     params = make_params(device, multiple)
     grads = [(param.detach() - 0.5).to(dtype) for param in params]
@@ -61,14 +61,19 @@ def contest(level: str, dtype: torch.dtype, device: str, multiple: int) -> Conte
         param.grad = None
     peer = functools.cache(lambda: TorchUpdate(make_params(device, multiple), grads))
     ours = ApexUpdate(params, grads, level)
-    # For each weight: 2 bytes for the overflow check, 4 for amp's two looks for edits, 28 for the step.
-    return Contest(ours.leave_and_step, lambda: peer()(), 34 * sum(map(torch.numel, params)), ours.enter)
+    # For each weight: 2 bytes for the overflow check, 16 read and 14 written by the step.
+    return Contest(
+        ours.leave_and_step,
+        {"foreach and fused AdamW": lambda: peer()()},
+        32 * sum(map(torch.numel, params)),
+        ours.enter,
+    )
 
 
 if __name__ == "__main__":
-    device = parse_device(__doc__)
+    options = parse_options(__doc__)
     contests = {
-        "O2 update, float16": functools.partial(contest, "O2", torch.float16, device),
-        "O5 update, bfloat16": functools.partial(contest, "O5", torch.bfloat16, device),
+        "O2 update, float16": functools.partial(contest, "O2", torch.float16, options.device),
+        "O5 update, bfloat16": functools.partial(contest, "O5", torch.bfloat16, options.device),
     }
-    print_table(contests, device)
+    report(contests, options)

@@ -3,9 +3,8 @@
 import functools
 
 import torch
-from bandwidth import Contest, parse_device, print_table
+from bandwidth import Contest, parse_options, report
 from torch import Tensor, nn
-from torch.profiler import profile
 
 from apex.optimizers import FusedAdam, FusedLAMB
 
@@ -13,8 +12,8 @@ from apex.optimizers import FusedAdam, FusedLAMB
 SHAPES = [(1536, 512), (512, 512), (256, 512), (128, 512), (1536,), (512,), (256,), (128,)] * 20
 
 
-def make_params(device: str, multiple: int) -> list[nn.Parameter]:
-    params = [nn.Parameter(torch.rand(rows * multiple, *rest, device=device)) for rows, *rest in SHAPES]
+def make_params(device: str, multiple: float) -> list[nn.Parameter]:
+    params = [nn.Parameter(torch.rand(int(rows * multiple), *rest, device=device)) for rows, *rest in SHAPES]
     for param in params:
         param.grad = param.detach() - 0.5
     return params
@@ -56,32 +55,23 @@ class ForeachLamb:
         torch._foreach_addcmul_(self.params, steps, rates.unbind(), -1)
 
 
-def adam(device: str, multiple: int) -> Contest:
+def adam(device: str, multiple: float) -> Contest:
     params = make_params(device, multiple)
     ours, peer = FusedAdam(params, weight_decay=0.01), torch.optim.AdamW(params, fused=True)
-    return Contest(ours.step, peer.step, 7 * sum(param.nbytes for param in params))
+    return Contest(ours.step, {"fused AdamW": peer.step}, 7 * sum(param.nbytes for param in params))
 
 
-def lamb(device: str, multiple: int) -> Contest:
+def lamb(device: str, multiple: float) -> Contest:
     params = make_params(device, multiple)
     # Passes over memory: 1 for the gradients' norm, 6 for the moments, 4 for the step.
     return Contest(
-        FusedLAMB(params).step, ForeachLamb(params).step, 11 * sum(param.nbytes for param in params)
-    )
-
-
-def bytes_allocated_by_second_step(device: str) -> int:
-    optimizer = FusedAdam(make_params(device, 1))
-    optimizer.step()
-    with profile(profile_memory=True) as recording:
-        optimizer.step()
-    return sum(
-        max(event.self_cpu_memory_usage, event.self_device_memory_usage, 0) for event in recording.events()
+        FusedLAMB(params).step,
+        {"foreach": ForeachLamb(params).step},
+        11 * sum(param.nbytes for param in params),
     )
 
 
 if __name__ == "__main__":
-    device = parse_device(__doc__)
-    contests = {"FusedAdam against AdamW(fused=True)": adam, "FusedLAMB against foreach": lamb}
-    print_table({name: functools.partial(make, device) for name, make in contests.items()}, device)
-    print(f"FusedAdam's second step allocates {bytes_allocated_by_second_step(device)} bytes.")
+    options = parse_options(__doc__)
+    contests = {"FusedAdam, float32": adam, "FusedLAMB, float32": lamb}
+    report({name: functools.partial(make, options.device) for name, make in contests.items()}, options)
