@@ -1,25 +1,56 @@
-"""Casting the tensors inside whatever a model takes or returns."""
+"""The tensors inside an op's arguments, and inside whatever a model takes or returns."""
 
 from __future__ import annotations
 
 import copy
 import dataclasses
+import inspect
 from collections import deque
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 
+def tensors_in(values: Iterable[Any]) -> list[Tensor]:
+    """The tensors among an op's arguments, also those in lists."""
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += tensors_in(value)
+    return found
+
+
+def map_arguments(
+    function: Callable[[Tensor], Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """`map_nested` for an op's arguments, where only plain lists and tuples hold tensors."""
+    walk = _Walk(function, None)
+    return walk.visit_argument(tuple(args)), {name: walk.visit_argument(v) for name, v in kwargs.items()}
+
+
 def cast_floats(value: Any, dtype: torch.dtype) -> Any:
+    def cast_batch(batch: Any) -> Any:
+        names = _parameters_of(batch.to)
+        if "dtype" in names[1:]:
+            return batch.to(dtype=dtype)
+        if not (names and "dev" in names[0]):
+            return batch.to(dtype)
+        # Its `to` is for devices, and would cast indices too.
+        attributes = getattr(batch, "__dict__", {})
+        cast = cast_floats(attributes, dtype)
+        return batch if cast is attributes else _updated_object(batch, cast)
+
     return map_nested(
-        value, lambda t: t.to(dtype) if _differs(t, dtype) else t, lambda batch: batch.to(dtype)
+        value, lambda t: t.to(dtype) if t.dtype is not dtype and t.is_floating_point() else t, cast_batch
     )
 
 
-def _differs(tensor: Tensor, dtype: torch.dtype) -> bool:
-    return tensor.is_floating_point() and tensor.dtype is not dtype
+def _parameters_of(method: Any) -> list[str]:
+    return list(inspect.signature(method).parameters) if inspect.ismethod(method) else []
 
 
 def map_nested(
@@ -59,6 +90,11 @@ class _Walk:
         if self.for_batch is not None and callable(getattr(item, "to", None)):
             return self._counted(item, self.for_batch(item))
         return item
+
+    def visit_argument(self, item: Any) -> Any:
+        if isinstance(item, Tensor):
+            return self._visit_tensor(item)
+        return type(item)([self.visit_argument(i) for i in item]) if type(item) in (list, tuple) else item
 
     def _visit_tensor(self, tensor: Tensor) -> Tensor:
         for source, result in self.done[-8:]:  # so that attention's `query is key` survives

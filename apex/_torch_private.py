@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import sys
+import traceback
 import types
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -14,19 +16,21 @@ import torch.fx._symbolic_trace
 import torch.utils._pytree
 import torch.utils.checkpoint
 from torch import nn
+from torch.amp import custom_fwd
 from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _C: Any = torch._C
+_PROXY, _FAKE = _C._TorchDispatchModeKey.PROXY, _C._TorchDispatchModeKey.FAKE
+_PRE_DISPATCH = _C.DispatchKey.PreDispatch
 
 # Tracers
 
 pytree = torch.utils._pytree
 jit_tracing_state = _C._get_tracing_state
-is_fx_tracing = torch.fx._symbolic_trace.is_fx_symbolic_tracing
-without_dispatch_modes = _disable_current_modes
+dispatch_modes_in_thread: Callable[[], int] = _C._len_torch_dispatch_stack
 without_function_modes = _C.DisableTorchFunction
 without_subclass_overrides = _C.DisableTorchFunctionSubclass
 
@@ -51,6 +55,24 @@ def strict_export_takes_global_hooks() -> Iterator[None]:
         inlined -= added
 
 
+def is_in_strict_export() -> bool:
+    """The default ONNX exporter falls back to it."""
+    return torch.compiler.is_exporting() and any(
+        frame.f_code.co_name == "_strict_export" for frame, _ in traceback.walk_stack(None)
+    )
+
+
+def is_tracers_own(module: nn.Module) -> bool:
+    """The TorchScript exporter traces the model inside a module of its own."""
+    return isinstance(module, torch.jit._trace.ONNXTracedModule)
+
+
+def remove_global_hook(handle: torch.utils.hooks.RemovableHandle) -> None:
+    """The handle forgets the entry for `with_kwargs`, and torch.compile would warn of it for good."""
+    handle.remove()
+    torch.nn.modules.module._global_forward_hooks_with_kwargs.pop(handle.id, None)
+
+
 def allow_side_effects(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Under dynamo: call a function inside a checkpoint although it enters a mode."""
     return torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(
@@ -58,22 +80,31 @@ def allow_side_effects(function: Callable[..., Any], /, *args: Any, **kwargs: An
     )
 
 
+_fx_flag = torch.fx._symbolic_trace.is_fx_symbolic_tracing
+_FX_TRACE = torch.fx.Tracer.trace.__code__
+
+
+def is_fx_tracing() -> bool:
+    """In older versions of torch the flag is the process's, so the stack has to confirm it."""
+    return _fx_flag() and any(frame.f_code is _FX_TRACE for frame, _ in traceback.walk_stack(None))
+
+
 def is_recording_ops() -> bool:
-    """Whether make_fx or torch.export is recording."""
-    return (
-        _C._get_dispatch_mode(_C._TorchDispatchModeKey.PROXY) is not None
-        or torch._ops._get_dispatch_mode_pre_dispatch(_C._TorchDispatchModeKey.PROXY) is not None
+    """Whether make_fx or torch.export is recording this thread."""
+    return _C._get_dispatch_mode(_PROXY) is not None or _C._dispatch_tls_is_dispatch_key_included(
+        _PRE_DISPATCH
     )
 
 
 def tensors_are_virtual() -> bool:
-    """Whether ops give fake, batched or dual tensors, or a selective checkpoint counts them."""
+    """Whether ops give fake, batched or dual tensors, or make_fx or a selective checkpoint records them."""
     return (
         _C._are_functorch_transforms_active()
         or torch.autograd.forward_ad._current_level >= 0
+        or _C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
         or (
-            _C._len_torch_dispatch_stack() > 0
-            and (_C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None or may_be_in_checkpoint())
+            dispatch_modes_in_thread() > 0
+            and (_C._get_dispatch_mode(_FAKE) is not None or is_recording_ops() or may_be_in_checkpoint())
         )
     )
 
@@ -106,6 +137,16 @@ class ThreadDispatchMode(TorchDispatchMode):
 
 def argument_types(op: Any) -> dict[str, str]:
     return {argument.name: str(argument.type) for argument in op._schema.arguments}
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """For our own work on tensors, which belongs in no graph."""
+    # Some dispatch modes are on a stack that all threads share.
+    has_modes = dispatch_modes_in_thread() or is_recording_ops()
+    with without_function_modes(), _disable_current_modes() if has_modes else contextlib.nullcontext():  # noqa: SIM117
+        with jit_tracing_paused():
+            yield
 
 
 class _StopAtFirstOp(TorchDispatchMode):
@@ -170,6 +211,31 @@ def without_override_check(function: types.FunctionType) -> types.FunctionType:
 
 native_functional = _C._nn
 
+# What torch.autocast is told
+
+any_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled
+REGISTERED_OPS = torch._ops.OpOverloadPacket, torch._ops.OpOverload
+_CUSTOM_FWD = custom_fwd(lambda: None, device_type="cpu").__code__
+
+
+def has_autocast_rule(op: Any, device_type: str) -> bool:
+    overloads = [op] if isinstance(op, torch._ops.OpOverload) else [getattr(op, o) for o in op.overloads()]
+    return any(
+        _C._dispatch_has_kernel(overload.name())
+        and _C._dispatch_has_kernel_for_dispatch_key(overload.name(), f"Autocast{device_type.upper()}")
+        for overload in overloads
+        if overload.namespace != "aten"
+    )
+
+
+def declared_cast(forward: Any) -> tuple[str, torch.dtype] | None:
+    """The device type and `cast_inputs` of a function that has torch.amp.custom_fwd."""
+    if getattr(forward, "__code__", None) is not _CUSTOM_FWD:
+        return None
+    given = inspect.getclosurevars(forward).nonlocals
+    return given["cast_inputs"] and (given["device_type"], given["cast_inputs"])
+
+
 # Tensors and modules
 
 
@@ -186,12 +252,36 @@ def is_view(tensor: torch.Tensor) -> bool:
     return tensor._is_view()
 
 
+def address(tensor_or_storage: Any) -> int:
+    return tensor_or_storage._cdata
+
+
+def stream_of(tensor: torch.Tensor) -> Any:
+    return None if tensor.is_cpu else _C._accelerator_getStream(tensor.device.index)
+
+
+def local_shard(tensor: torch.Tensor) -> torch.Tensor:
+    """The part of a DTensor that this rank holds; any other tensor itself."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+shares_memory: Callable[[torch.Tensor, torch.Tensor], bool] = _C._is_alias_of
+
+
+def allow_foreach(tensor_type: type) -> None:
+    """Add a subclass to those for which torch.optim picks its batched code, as DTensor does."""
+    sys.modules["torch.optim.optimizer"]._foreach_supported_types.append(tensor_type)
+
+
 def tensors_on(storage: torch.UntypedStorage) -> int:
     """How many tensors use this storage; the Python object itself holds the one other reference."""
     return _C._storage_Use_Count(storage._cdata) - 1
 
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
+
+
+SLOTS = "_parameters", "_buffers", "_modules"
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:
@@ -217,7 +307,7 @@ def register_load_hook(module: nn.Module, hook: Callable[..., None]) -> None:
 
 def refresh_rnn_weights(module: nn.Module) -> None:
     if isinstance(module, nn.RNNBase):
-        module._init_flat_weights()
+        module._update_flat_weights()
 
 
 def uncompiled(module: nn.Module) -> nn.Module:
@@ -230,6 +320,19 @@ def uncompiled(module: nn.Module) -> nn.Module:
 COMPILED_CALL = "_compiled_call_impl"  # set by Module.compile()
 # DataParallel calls this on each module; looked up on the instance.
 REPLICATE_METHOD = "_replicate_for_data_parallel"
+_BEFORE_BROADCAST = torch._utils._handle_complex.__code__
+_REPLICATE = nn.parallel.replicate.__code__
+
+
+def module_being_replicated(frame: Any) -> tuple[nn.Module, int] | None:
+    """For the frame that called `is_complex`: what `replicate` is about to copy, and how many times."""
+    if frame.f_code is _BEFORE_BROADCAST:
+        for outer, _ in traceback.walk_stack(frame):
+            if outer.f_code is _REPLICATE:
+                return outer.f_locals["network"], len(outer.f_locals["devices"])
+    return None
+
+
 running_ddp: Callable[[], DistributedDataParallel | None] = DistributedDataParallel._get_active_ddp_module
 
 
@@ -271,15 +374,24 @@ _CHECKPOINT_FILE = torch.utils.checkpoint.CheckpointFunction.forward.__code__.co
 _RUN_BACKWARD = torch.autograd.graph._engine_run_backward.__code__
 
 
+forward_grad_enabled: Callable[[], bool] = _C._is_fwd_grad_enabled  # not in a Function, or in inference mode
+_saved_tensors_hooks = _C._autograd._top_saved_tensors_default_hooks
+
+
 def may_be_in_checkpoint() -> bool:
     """A cheap test that is true inside the forward of either kind of checkpoint."""
-    return _C._autograd._top_saved_tensors_default_hooks(False) is not None or not (
-        _C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()
+    return _saved_tensors_hooks(False) is not None or not (
+        forward_grad_enabled() or torch.is_inference_mode_enabled()
     )
 
 
+def function_of(context: object) -> Any:
+    """The custom autograd Function behind a `ctx`, or None."""
+    return getattr(context, "_forward_cls", None)
+
+
 def is_reentrant_checkpoint(node: object) -> bool:
-    return getattr(node, "_forward_cls", None) is torch.utils.checkpoint.CheckpointFunction
+    return function_of(node) is torch.utils.checkpoint.CheckpointFunction
 
 
 def checkpoints_on_stack() -> tuple[list[Any], Any]:

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from apex import _torch_private
 from apex.amp.forward import ModelForward, model_forward
 from apex.amp.levels import HALF_DTYPES, Properties
+from apex.amp.model import kept_modules, select_modules
 from apex.amp.state import process, refuse
 from apex.amp.training.stash import find_stash, wrapped_optimizers
 
@@ -34,6 +35,20 @@ def checked_models(models: Any, properties: Properties, output_dtype: torch.dtyp
     return listed
 
 
+def checked_kept_modules(models: list[nn.Module], keep_fp32: Any) -> set[nn.Module]:
+    kept = select_modules(models, keep_fp32)
+    for model in models:
+        earlier = model_forward(model)
+        if earlier is not None and _binds(earlier):
+            if not kept.intersection(model.modules()).issubset(kept_modules(model)):
+                raise RuntimeError(
+                    f"This {type(model).__name__} has already been through amp.initialize with other "
+                    "settings (keep_fp32). Make a new model and optimizer."
+                )
+            kept.update(kept_modules(model))
+    return kept
+
+
 def _check_weights(model: nn.Module, properties: Properties, output_dtype: torch.dtype | None) -> None:
     already_cast = set()
     for module in model.modules():
@@ -46,6 +61,7 @@ def _check_weights(model: nn.Module, properties: Properties, output_dtype: torch
             raise RuntimeError(f"{name} has no shape yet. Run the lazy model once before amp.initialize.")
         if (
             tensor.dtype in HALF_DTYPES
+            and tensor.requires_grad  # a frozen base may be 16-bit already, as for LoRA
             and tensor not in already_cast
             and not process.allow_incoming_model_not_fp32
         ):

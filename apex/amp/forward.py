@@ -3,24 +3,32 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import inspect
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from types import FunctionType, MethodType
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from apex import _torch_private
 from apex._nested import cast_floats, map_nested
-from apex._tracing import is_symbolic_tracing, is_tracing
-from apex.amp import masters, wrap
-from apex.amp.casting import policy as scope
-from apex.amp.casting.rules import cast_tensor
+from apex._tracing import is_capturing_graph, is_symbolic_tracing, is_tracing
+from apex.amp import wrap
+from apex.amp.casting import decorators, replicas, table
+from apex.amp.casting import policy as policies
+from apex.amp.casting.policy import Policy
 from apex.amp.levels import HALF_DTYPES, Properties
-from apex.amp.state import thread
-from apex.amp.training import ranks as distributed
+from apex.amp.model import brings_float32, masters_in, state_dict_hook, warn_of_averages, when_restored
+from apex.amp.state import process, thread
+from apex.amp.training import ranks
+from apex.optimizers import masters as master_weights
+from apex.optimizers.masters import Master
+
+_CALLS_THAT_LOOK_FOR_AVERAGES = frozenset(4**power for power in range(8))
 
 
 class Forward:
@@ -57,11 +65,20 @@ class Forward:
         self.attach()
 
     def replicate(self) -> nn.Module:
-        replica = getattr(type(self.module), _torch_private.REPLICATE_METHOD)(self.module)
-        object.__new__(type(self)).__setstate__({**vars(self), "module": replica})
-        return replica
+        return replicas.replicate(self.module, wrap.mode)
 
-    def call_wrapped(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    def run(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        if is_symbolic_tracing():
+            return self._call(module, args, kwargs)
+        if getattr(module, "_amp_keeps_fp32", False):
+            args, kwargs = map_nested((args, kwargs), upcast)
+            with policies.disable_casts():
+                return self._call(module, args, kwargs)
+        if isinstance(module, nn.RNNBase):
+            args, kwargs = upcast_inputs(module, (args, kwargs))
+        return self._call(module, args, kwargs)
+
+    def _call(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         if self.own_forward is not None:
             return self.own_forward(*args, **kwargs)
         return type(module).forward(module, *args, **kwargs)
@@ -88,58 +105,108 @@ def _forward_like(module_type: type[nn.Module]) -> FunctionType:
 class ModelForward(Forward):
     """Brings the policy to the calling thread, and casts the inputs and outputs of a cast model."""
 
+    masters: Sequence[Master] = ()
+    own_policy: Policy | None = None  # for a 16-bit model into whose activations float32 can come
+    keeps_modules = False
+    calls = 0
+
     def __init__(self, module: nn.Module, properties: Properties, output_dtype: torch.dtype | None) -> None:
         super().__init__(module)
         self.properties = properties
         self.output_dtype = output_dtype
         self.had_cast_weights = any(p.dtype is properties.cast_model_type for p in module.parameters())
+        if (dtype := properties.cast_model_type) in HALF_DTYPES:
+            self.masters = masters_in(module)
+            self.keeps_modules = any("_amp_keeps_fp32" in vars(part) for part in module.modules())
+            if self.keeps_modules or brings_float32(module):
+                self.own_policy = Policy.for_cast_model(dtype)
+                vars(module)["__prepare_scriptable__"] = self.scriptable
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        when_restored(self.module, self._find_masters)
+
+    def _find_masters(self, module: nn.Module) -> None:
+        self.masters, self.calls = masters_in(module), 0
+        if not process.rules:
+            table.read_lists()
+        if self.own_policy is not None:  # this machine may have other devices
+            self.own_policy = Policy.for_cast_model(self.own_policy.dtype)
+        for part in module.modules():  # in format 1 the hooks did not know their modules
+            if (hook := state_dict_hook(part)) is not None:
+                hook.attach(part)
+
+    def scriptable(self) -> nn.Module:
+        """TorchScript's compiler records no casts, so it gets a twin whose buffers are 16-bit too."""
+        return _with_cast_buffers(self.module, self.properties.cast_model_type)
 
     def run(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         if is_symbolic_tracing():
-            return self.call_wrapped(module, args, kwargs)
-        scope.note_model_entry()
-        distributed.note_running_ddp()
+            return self._call(module, args, kwargs)
+        policies.note_model_entry()
+        ranks.note_running_ddp()
+        policies.follow_devices(module)
         if (input_dtype := self._input_dtype(module)) is not None:
             args, kwargs = cast_floats((args, kwargs), input_dtype)
-        if torch.compiler.is_dynamo_compiling():
-            output = self._call_compiled(module, args, kwargs)
-        else:
-            output = self._call_eager(module, args, kwargs)
+        output = (self._run_compiled if is_dynamo_compiling() else self._run_eager)(module, args, kwargs)
         if self.output_dtype is not None:
             return cast_floats(output, self.output_dtype)
         return output if self.properties.cast_model_type is None else cast_floats(output, torch.float32)
 
-    def _call_eager(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        if scope.configured_policy() is not None:
+    def _run_eager(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        tracing, own_policy = is_tracing(), self.own_policy
+        if self.masters and not (tracing or thread.in_replica):
+            own_policy = self._catch_up_with_masters() or own_policy
+        if own_policy is not None or policies.configured_policy() is not None:
             wrap.install()  # and it stays, for the loss that this thread computes next
-        elif not is_tracing():
-            wrap.uninstall()  # left by a policy that another thread has ended
-        if not is_tracing():
-            masters.show_handed_out_edits()
+            decorators.follow_custom_fwd()
+        elif tracing:  # a mode turns off the encoder's fast path, which tracers cannot record
+            with wrap.installed(True):
+                return self._run_in_scope(None, module, args, kwargs)
+        elif not (thread.forwards or thread.export):
+            wrap.uninstall()  # left by a policy that has ended
+        return self._run_in_scope(own_policy, module, args, kwargs)
+
+    def _run_in_scope(self, own_policy: Policy | None, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        earlier = thread.own_policy
+        if own_policy is not None and not earlier and process.policy is None:
+            thread.own_policy = (own_policy,)
         thread.forwards += 1
         try:
-            if is_tracing():  # a mode turns off the encoder's fast path, which tracers cannot record
-                with wrap.installed(True):
-                    return self.call_wrapped(module, args, kwargs)
-            return self.call_wrapped(module, args, kwargs)
+            return Forward.run(self, module, args, kwargs)
         finally:
-            thread.forwards -= 1
+            thread.own_policy, thread.forwards = earlier, thread.forwards - 1
 
-    def _call_compiled(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        if scope.configured_policy() is None:
-            return self.call_wrapped(module, args, kwargs)
-        with contextlib.nullcontext() if wrap.is_installed() else wrap.mode, scope.marked_as_cast():
-            return self.call_wrapped(module, args, kwargs)
+    def _catch_up_with_masters(self) -> Policy | None:
+        """Returns the policy that the model needs if `p.data` has been pointed at a float32 tensor."""
+        masters, dtype = self.masters, self.properties.cast_model_type
+        master_weights.show_edits(masters)
+        self.calls += 1
+        with _torch_private.without_function_modes():
+            if self.calls in _CALLS_THAT_LOOK_FOR_AVERAGES and not is_capturing_graph():
+                copies = [master for master in masters if master.is_copy and not master.is_parked]
+                warn_of_averages(masters, set(master_weights.edited_in_model(copies)))
+            if torch.is_grad_enabled():  # the coming backward pass would add to the scaled gradients
+                for master in masters:
+                    if master.scaled_grad is not None:
+                        master.weight.grad  # noqa: B018
+            widened = sum([master.param.dtype is not dtype for master in masters])
+        return Policy.for_cast_model(dtype) if dtype and 0 < widened < len(masters) else None
+
+    def _run_compiled(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        if policies.configured_policy() is None and self.own_policy is None:
+            return Forward.run(self, module, args, kwargs)
+        with contextlib.nullcontext() if wrap.is_installed() else wrap.mode, policies.marked_as_cast():
+            return self._run_in_scope(self.own_policy, module, args, kwargs)
 
     def _input_dtype(self, module: nn.Module) -> torch.dtype | None:
         dtype = self.properties.cast_model_type
-        if dtype in HALF_DTYPES and (thread.export_precision is not None or thread.export_policy is not None):
-            return None
+        if dtype in HALF_DTYPES and (self.keeps_modules or thread.precision is not None):
+            return None  # the first layer may want float32
         if dtype is None or not self.had_cast_weights:
             return dtype
-        # The weights may be float32 again: after `model.float()`, or while another thread exports.
         latest = None
-        for parameter in module.parameters():
+        for parameter in module.parameters():  # they may be float32 again, after `model.float()`
             if parameter.dtype is dtype:
                 return dtype
             if parameter.is_floating_point():
@@ -147,39 +214,59 @@ class ModelForward(Forward):
         return dtype if latest is None else latest
 
 
-class UpcastForward(Forward):
-    def run(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        args, kwargs = upcast_inputs(module, (args, kwargs))
-        return self.call_wrapped(module, args, kwargs)
+UpcastForward, RecurrentModelForward = Forward, ModelForward  # as pickles of format 1 name them
 
 
-def rejects_half_input(module: nn.Module) -> bool:
+def _with_cast_buffers(module: nn.Module, dtype: Any) -> nn.Module:
+    if isinstance(module, (torch.jit.ScriptModule, _torch_private.BatchNorm)):
+        return module
+    twin = copy.copy(module)
+    vars(twin).pop("__prepare_scriptable__", None)
+    vars(twin).update({name: vars(module)[name].copy() for name in _torch_private.SLOTS})
+    buffers, children = _torch_private.own_buffers(twin), _torch_private.own_children(twin)
+    buffers.update(cast_floats(buffers, dtype))
+    children.update({name: _with_cast_buffers(c, dtype) for name, c in children.items() if c is not None})
+    return twin
+
+
+def upcast(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in HALF_DTYPES else tensor
+
+
+def rejects_other_dtypes(module: nn.Module) -> bool:
     """Recurrent layers check the input's dtype before any op runs, and TorchScript code sees no mode."""
     return isinstance(module, (nn.RNNBase, torch.jit.ScriptModule))
 
 
 def upcast_inputs(module: nn.Module, inputs: Any) -> Any:
-    policy = scope.configured_policy()
-    if policy is None or is_symbolic_tracing() or any(p.dtype is policy.dtype for p in module.parameters()):
+    """Give such a module its inputs in the dtype of its weights."""
+    policy = policies.configured_policy()
+    if policy is None or is_symbolic_tracing():
         return inputs
-    return map_nested(inputs, lambda tensor: cast_tensor(policy, tensor, torch.float32))
+    if any(p.dtype is policy.dtype for p in module.parameters()):
+        return map_nested(inputs, lambda t: t.to(policy.dtype) if t.dtype is torch.float32 else t)
+    return map_nested(inputs, upcast)
 
 
-class RecurrentModelForward(ModelForward):
-    def call_wrapped(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        return super().call_wrapped(module, *upcast_inputs(module, (args, kwargs)))
-
-
-def wrap_model(model: nn.Module, properties: Properties, output_dtype: torch.dtype | None) -> None:
-    if properties.patch_torch_functions:
-        for module in _rejecting_half_input(model):
-            if isinstance(module, torch.jit.ScriptModule):
-                # A hook: TorchScript keeps the compiled method in the `forward` attribute.
-                nn.Module.register_forward_pre_hook(module, upcast_inputs)
-            elif module is not model and "_amp_forward" not in vars(module):
-                UpcastForward(module).attach()
-    kind = RecurrentModelForward if isinstance(model, nn.RNNBase) else ModelForward
-    forward = kind(model, properties, output_dtype)
+def wrap_model(
+    model: nn.Module, properties: Properties, output_dtype: torch.dtype | None, kept: Collection[nn.Module]
+) -> None:
+    parts = [module for module in model.modules() if module in kept]
+    for module in parts:
+        vars(module)["_amp_keeps_fp32"] = True
+    forward = ModelForward(model, properties, output_dtype)
+    if properties.patch_torch_functions or forward.own_policy is not None:
+        scripted = [m for m in _rejecting_other_dtypes(model) if isinstance(m, torch.jit.ScriptModule)]
+        for module in scripted:  # a hook: TorchScript keeps the compiled method in the `forward` attribute
+            nn.Module.register_forward_pre_hook(module, upcast_inputs)
+        for module in (*parts, *_rejecting_other_dtypes(model)):
+            is_plain = module is not model and not isinstance(module, torch.jit.ScriptModule)
+            if (
+                is_plain
+                and "_amp_forward" not in vars(module)
+                and type(module).forward is not nn.Module.forward
+            ):
+                Forward(module).attach()
     if (earlier := vars(model).get("_amp_forward")) is None:
         forward.attach()
     else:  # the method may be under another library's wrapper by now, and finds the new object anyway
@@ -191,7 +278,8 @@ def unwrap_model(model: nn.Module) -> None:
     """Take our methods off, but not from a part that was initialised in its own right."""
     for module in model.modules():
         forward = vars(module).get("_amp_forward")
-        if forward and (module is model or isinstance(forward, UpcastForward)) and forward.is_outermost():
+        vars(module).pop("_amp_keeps_fp32", None)
+        if forward and (module is model or type(forward) is Forward) and forward.is_outermost():
             forward.detach()
 
 
@@ -200,9 +288,9 @@ def model_forward(module: nn.Module) -> ModelForward | None:
     return forward if isinstance(forward, ModelForward) else None
 
 
-def _rejecting_half_input(module: nn.Module) -> Iterator[nn.Module]:
-    if rejects_half_input(module):
+def _rejecting_other_dtypes(module: nn.Module) -> Iterator[nn.Module]:
+    if rejects_other_dtypes(module):
         yield module
     else:
         for child in module.children():
-            yield from _rejecting_half_input(child)
+            yield from _rejecting_other_dtypes(child)

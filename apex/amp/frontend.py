@@ -14,12 +14,15 @@ from torch.optim import Optimizer
 
 from apex.amp import checks, forward, levels
 from apex.amp.casting import decorators
-from apex.amp.handle import AmpHandle, default_device_type, set_policy
+from apex.amp.casting.policy import Policy, device_types
+from apex.amp.handle import AmpHandle, set_policy
 from apex.amp.levels import HALF_DTYPES, Properties
-from apex.amp.model import cast_model
-from apex.amp.scaler import LossScaler
-from apex.amp.state import Policy, maybe_print, process
-from apex.amp.training import step as amp_optimizer
+from apex.amp.model import cast_model, masters_in
+from apex.amp.scaler import LossScaler, usable_scale
+from apex.amp.stand_ins import save_pretrained_in_float32
+from apex.amp.state import maybe_print, process
+from apex.amp.training import step
+from apex.optimizers.masters import park, unwatched
 
 _WEIGHTS_WORTH_COLLECTING = 1 << 18
 
@@ -39,6 +42,7 @@ def initialize(
     verbosity: int = 1,
     min_loss_scale: float | None = None,
     max_loss_scale: float = 2.0**24,
+    keep_fp32: Any = (),
 ) -> Any:
     """Set up models and optimizers for mixed precision, in place, and return them as they were given.
 
@@ -49,7 +53,8 @@ def initialize(
 
     O0 is float32. O1 casts around each op. O2 casts the model and keeps float32 master weights. O3 is pure
     float16. O4 and O5 are O1 and O2 in bfloat16. The five arguments after `opt_level` override its choices.
-    Move the model to its device before this call, and wrap it in DataParallel or DDP after it.
+    `keep_fp32` takes modules, module classes and name patterns; those keep float32 weights and arithmetic.
+    Wrap the model in DataParallel or DDP after this call.
     """
     result = models if optimizers is None else (models, optimizers)
     if not enabled:
@@ -74,6 +79,7 @@ def initialize(
         for _ in range(num_losses)
     ]
     model_list = checks.checked_models(models, properties, cast_model_outputs)
+    kept = checks.checked_kept_modules(model_list, keep_fp32)
     new_optimizers = checks.checked_optimizers(optimizers, properties)
     new_models = [model for model in model_list if model not in process.models]
 
@@ -82,13 +88,18 @@ def initialize(
     _end_policy()
     process.opt_properties, process.loss_scalers, process.verbosity = properties, scalers, verbosity
     _collect_dead_models(model_list)
-    _prepare(new_models, new_optimizers, properties, cast_model_outputs)
+    with unwatched():
+        _prepare(new_models, new_optimizers, properties, cast_model_outputs, kept)
+    process.policy_models.update(model_list)
     if properties.patch_torch_functions:
         policy = Policy(
-            properties.half_dtype or torch.float16, _device_types(model_list), verbose=verbosity >= 2
+            properties.half_dtype or torch.float16, device_types(model_list), verbose=verbosity >= 2
         )
         process.handle = AmpHandle(policy)
         set_policy(policy)
+    elif properties.cast_model_type in HALF_DTYPES:  # for the parts of a model that are called directly
+        own = (vars(model)["_amp_forward"].own_policy for model in model_list)
+        set_policy(next(filter(None, own), None))
     settings = ", ".join(f"{name}={value}" for name, value in properties.options.items() if name != "enabled")
     maybe_print(f"apex.amp: {settings}", rank0=True)
     return result
@@ -117,36 +128,30 @@ def _collect_dead_models(current: list[nn.Module]) -> None:
 
 
 def _prepare(
-    models: list[nn.Module], optimizers: list[Optimizer], properties: Properties, outputs: torch.dtype | None
+    models: list[nn.Module],
+    optimizers: list[Optimizer],
+    properties: Properties,
+    output_dtype: torch.dtype | None,
+    kept: set[nn.Module],
 ) -> None:
     dtype = properties.cast_model_type
-    weights = (
-        weight for optimizer in optimizers for group in optimizer.param_groups for weight in group["params"]
-    )
-    unrounded = (
-        {weight: weight.detach() for weight in weights}
-        if properties.master_weights and dtype in HALF_DTYPES
-        else {}
-    )
     for model in models:
         if dtype is not None:
-            cast_model(model, dtype, properties.keep_batchnorm_fp32)
-        forward.wrap_model(model, properties, outputs)
+            cast_model(model, properties, kept)
+        if dtype in HALF_DTYPES and properties.master_weights:
+            save_pretrained_in_float32(model)
+        forward.wrap_model(model, properties, output_dtype, kept)
         process.models.add(model)
     for optimizer in optimizers:
         if dtype is not None and not properties.master_weights and optimizer.state:
             optimizer.load_state_dict(optimizer.state_dict())  # casts the state as the weights were cast
-        amp_optimizer.attach(optimizer, properties, unrounded)
-
-
-def _device_types(models: list[nn.Module]) -> tuple[str, ...]:
-    found = {param.device.type for model in models for param in model.parameters()}
-    found = found or {buffer.device.type for model in models for buffer in model.buffers()}
-    return tuple(sorted(found or {default_device_type()}))
+        step.attach(optimizer, properties)
+    park([master for model in models for master in masters_in(model) if not master.is_bound])
 
 
 def _end_policy() -> None:
     set_policy(None)
+    process.policy_models.clear()
     for name in ("opt_properties", "loss_scalers", "handle"):
         vars(process).pop(name, None)
 
@@ -156,16 +161,16 @@ def reset() -> None:
 
     A model whose weights were cast to 16 bits stays as it is, master weights included, and still runs.
     """
-    _end_policy()
     decorators.drop_registrations()
+    _end_policy()
     process.verbosity = 1
     for model in list(process.models):
         if not any(param.dtype in HALF_DTYPES for param in model.parameters()):
             forward.unwrap_model(model)
             process.models.discard(model)
     for optimizer in list(process.optimizers):
-        if not optimizer._amp_stash.masters:  # type: ignore[attr-defined]
-            amp_optimizer.detach(optimizer)
+        if not optimizer._amp_stash.masters:
+            step.detach(optimizer)
 
 
 def state_dict(destination: MutableMapping[str, Any] | None = None) -> MutableMapping[str, Any]:
@@ -188,7 +193,7 @@ def load_state_dict(state_dict: Mapping[str, Any]) -> None:
             f"Warning: the state dict has {len(saved)} loss scalers, but amp was set up with {len(scalers)}."
         )
     for scaler, (scale, unskipped) in zip(scalers, saved, strict=False):
-        scaler._loss_scale, scaler._unskipped = scale, unskipped
+        scaler._loss_scale, scaler._unskipped = usable_scale(scale, scaler.loss_scale()), unskipped
 
 
 def _checked_entry(key: str, entry: Any) -> tuple[float, int]:
@@ -201,8 +206,7 @@ def _checked_entry(key: str, entry: Any) -> tuple[float, int]:
             f"Unexpected entry {key!r} in the state dict. amp.load_state_dict takes what amp.state_dict() "
             "gave: 'loss_scaler0' and so on, each with 'loss_scale' and 'unskipped'."
         )
-    # NVIDIA's apex could halve a scale all the way to zero, and save that.
-    return float(entry["loss_scale"]) or 1.0, int(entry["unskipped"])
+    return float(entry["loss_scale"]), int(entry["unskipped"])
 
 
 def _scalers(caller: str) -> list[LossScaler]:

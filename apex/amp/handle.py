@@ -8,44 +8,35 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from apex.amp import levels, wrap
-from apex.amp.casting import cache
-from apex.amp.casting import policy as scope
-from apex.amp.casting.table import table
+from apex.amp.casting import cache, decorators, table
+from apex.amp.casting.policy import Policy, default_device_type, disable_casts
 from apex.amp.scaler import LossScaler
-from apex.amp.state import Policy, process, thread
-from apex.amp.training import step as amp_optimizer
+from apex.amp.state import process, thread
+from apex.amp.training import step
 from apex.amp.training.scale_loss import scaled
 from apex.amp.training.stash import find_stash
-
-_step_hooks: list[torch.utils.hooks.RemovableHandle] = []
 
 
 def set_policy(policy: Policy | None) -> None:
     process.policy = policy
     cache.clear_cache()
-    while _step_hooks:
-        _step_hooks.pop().remove()
-    if policy is not None:
-        table.read_lists()
-        wrap.install()
-        _step_hooks.append(register_optimizer_step_post_hook(_forget_stepped_weights))
-    elif thread.export_policy is None:
-        wrap.uninstall()
-
-
-def _forget_stepped_weights(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    """For optimizers that amp was not given, whose native code may bump no version counter."""
-    if not torch.compiler.is_compiling() and find_stash(optimizer) is None:
-        with wrap.installed(False):
-            cache.forget(weight for group in optimizer.param_groups for weight in group["params"])
-
-
-def default_device_type() -> str:
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    return "cpu" if accelerator is None else accelerator.type
+    while process.policy_hooks:
+        process.policy_hooks.pop().remove()
+    table.read_lists()
+    if policy is None:
+        if thread.export is None:
+            wrap.uninstall()
+        return
+    wrap.install()
+    if policy.by_lists:
+        decorators.follow_custom_fwd()
+        process.policy_hooks += [
+            register_optimizer_step_pre_hook(step.before_any_step),
+            register_optimizer_step_post_hook(step.after_any_step),
+        ]
 
 
 def init(
@@ -78,11 +69,16 @@ class AmpHandle:
 
     @property
     def _is_active(self) -> bool:
-        return self._policy is not None and process.policy is self._policy
+        return (
+            self._policy is not None
+            and process.policy is not None
+            and getattr(process, "handle", None) is self
+        )
 
     @_is_active.setter
     def _is_active(self, active: bool) -> None:
         if active != self._is_active:
+            process.handle = self
             set_policy(self._policy if active else None)
 
     def _deactivate(self) -> None:
@@ -108,7 +104,7 @@ class AmpHandle:
         cache.clear_cache()
 
     def _disable_casts(self) -> contextlib.AbstractContextManager[None]:
-        return scope.disable_casts()
+        return disable_casts()
 
     def scale_loss(self, loss: Tensor, optimizer: Any) -> contextlib.AbstractContextManager[Tensor]:
         if self._policy is not None:
@@ -136,7 +132,7 @@ class OptimWrapper:
         if not self._handle.is_active():
             yield loss
             return
-        stash = find_stash(self.optimizer) or amp_optimizer.attach(self.optimizer, levels.resolve("O1"), {})
+        stash = find_stash(self.optimizer) or step.attach(self.optimizer, levels.resolve("O1"))
         scaler = self._loss_scaler[self._losses_seen % len(self._loss_scaler)]
         self._losses_seen += 1
         with scaled(loss, [stash], scaler) as scaled_loss:

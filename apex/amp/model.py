@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import fnmatch
 import itertools
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -11,9 +13,12 @@ from torch import Tensor, nn
 
 from apex import _torch_private
 from apex._tracing import is_tracing
-from apex.amp import wrap
-from apex.amp.levels import HALF_DTYPES
-from apex.amp.masters import Master, hand_out
+from apex.amp.levels import HALF_DTYPES, Properties
+from apex.amp.state import process, warn
+from apex.optimizers import masters as master_weights
+from apex.optimizers.masters import Master
+
+_WRITES_OF_AN_AVERAGE = 16
 
 
 def own_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -24,7 +29,11 @@ def own_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 def convert_module(module: nn.Module, dtype: torch.dtype) -> None:
     """Cast a module's own floating parameters, gradients and buffers. The tensors keep their identity."""
-    for _, tensor in own_tensors(module):
+    _convert(module, dtype, [tensor for _, tensor in own_tensors(module)])
+
+
+def _convert(module: nn.Module, dtype: torch.dtype, tensors: Iterable[Tensor]) -> None:
+    for tensor in tensors:
         if tensor.is_floating_point() and tensor.dtype is not dtype:
             grad = tensor.grad if tensor.is_leaf else None
             tensor.data = tensor.detach().to(dtype)
@@ -37,31 +46,119 @@ def convert_module(module: nn.Module, dtype: torch.dtype) -> None:
 def convert_network(network: nn.Module, dtype: torch.dtype) -> nn.Module:
     """Cast every module but the affine batch norms, in place."""
     for module in network.modules():
-        if not (isinstance(module, _torch_private.BatchNorm) and module.affine):
+        if not _is_affine_batch_norm(module):
             convert_module(module, dtype)
     return network
 
 
-def cast_model(model: nn.Module, dtype: torch.dtype, keep_batchnorm_fp32: bool | None) -> None:
-    if keep_batchnorm_fp32:
-        convert_network(model, dtype)
+def _is_affine_batch_norm(module: nn.Module) -> bool:
+    return isinstance(module, _torch_private.BatchNorm) and module.affine
+
+
+def cast_model(model: nn.Module, properties: Properties, kept: Collection[nn.Module]) -> None:
+    """With master weights, each parameter gets a master, and buffers stay as they are."""
+    dtype = properties.cast_model_type
+    assert dtype is not None
+    has_masters = bool(properties.master_weights) and dtype in HALF_DTYPES
+    exempt = {tensor for module in kept for _, tensor in own_tensors(module)}
+    masters = {m.param: m for other in (*process.models, model) for m in masters_in(other)}
     for module in model.modules():
-        if not keep_batchnorm_fp32:
-            convert_module(module, dtype)
-        if dtype in HALF_DTYPES and state_dict_hook(module) is None and any(own_tensors(module)):
-            hook = O2StateDictHook()
-            nn.Module.register_state_dict_post_hook(module, hook)
-            _torch_private.register_load_hook(module, hook.load)
+        tensors = [tensor for _, tensor in own_tensors(module) if tensor not in exempt]
+        if properties.keep_batchnorm_fp32 and _is_affine_batch_norm(module):
+            tensors = []
+        elif has_masters and not isinstance(module, (torch.jit.ScriptModule, _torch_private.BatchNorm)):
+            buffers = set(module.buffers(recurse=False))
+            _convert(module, torch.float32, [t for t in buffers if t.dtype is torch.float64])
+            tensors = [tensor for tensor in tensors if tensor not in buffers]
+        for param in module.parameters(recurse=False) if has_masters else ():
+            is_wide = param.is_floating_point() and param.dtype is not dtype and param.itemsize > 2
+            if is_wide and any(param is tensor for tensor in tensors):
+                masters[param] = Master(param, param)
+        _convert(module, dtype, tensors)
+        _convert(module, torch.float32, [tensor for _, tensor in own_tensors(module) if tensor in exempt])
+        if dtype in HALF_DTYPES and (hook := state_dict_hook(module) or O2StateDictHook()):
+            hook.masters.update({t: masters[t] for _, t in own_tensors(module) if t in masters})
+            hook.attach(module)
+
+
+def brings_float32(model: nn.Module) -> bool:
+    """Whether a buffer of this 16-bit model can turn its activations into float32."""
+    return any(
+        buffer.dtype is torch.float32
+        for module in model.modules()
+        if not isinstance(module, _torch_private.BatchNorm)
+        for buffer in module.buffers(recurse=False)
+    )
+
+
+def select_modules(models: Iterable[nn.Module], selectors: Any) -> set[nn.Module]:
+    """The modules that `keep_fp32` names, with all that they contain."""
+    is_one = isinstance(selectors, (nn.Module, type, str)) or not isinstance(selectors, Iterable)
+    named = [entry for model in models for entry in model.named_modules(remove_duplicate=False)]
+    chosen: set[nn.Module] = set()
+    for selector in [] if selectors is None else [selectors] if is_one else selectors:
+        if isinstance(selector, str):
+            found = [m for name, m in named if name == selector or fnmatch.fnmatchcase(name, selector)]
+            if not found:
+                examples = ", ".join(repr(name) for name, _ in named[1:6])
+                raise ValueError(
+                    f"keep_fp32: no module is named like {selector!r}. A pattern must match a whole name "
+                    f"from model.named_modules(), such as {examples or repr('')}; '*' matches anything."
+                )
+        elif isinstance(selector, nn.Module):
+            if not (found := [module for _, module in named if module is selector]):
+                raise ValueError(f"keep_fp32: this {type(selector).__name__} is not part of the model.")
+        elif isinstance(selector, type) and issubclass(selector, nn.Module):
+            found = [module for _, module in named if _is_a(module, selector)]
+        else:
+            raise TypeError(f"keep_fp32 takes modules, module classes and name patterns, not {selector!r}.")
+        chosen.update(inner for module in found for inner in module.modules())
+    # Attention computes with the weights of its `out_proj`, and never calls it.
+    return chosen | {m for _, m in named if isinstance(m, nn.MultiheadAttention) and m.out_proj in chosen}
+
+
+def _is_a(module: nn.Module, kind: type) -> bool:
+    is_scripted = isinstance(module, torch.jit.ScriptModule)
+    return isinstance(module, kind) or (is_scripted and getattr(module, "original_name", "") == kind.__name__)
+
+
+def kept_modules(model: nn.Module) -> list[nn.Module]:
+    """Those that `initialize` was told to keep in float32."""
+    return [module for module in model.modules() if vars(module).get("_amp_keeps_fp32")]
+
+
+def half_dtype_of(model: nn.Module) -> torch.dtype | None:
+    """The 16-bit type that `initialize` gave this model or a part of it, if any."""
+    for module in model.modules():
+        if (properties := getattr(vars(module).get("_amp_forward"), "properties", None)) is not None:
+            return properties.half_dtype
+    return None
 
 
 def state_dict_hook(module: nn.Module) -> O2StateDictHook | None:
-    return next((h for h in _torch_private.state_dict_hooks(module) if isinstance(h, O2StateDictHook)), None)
+    """The TorchScript exporter takes it off the module while it runs, so the process's record comes first."""
+    hooks = (hook for hook in _torch_private.state_dict_hooks(module) if isinstance(hook, O2StateDictHook))
+    return process.cast_modules.get(module) or next(hooks, None)
 
 
-def masters_in(model: nn.Module) -> Iterator[Master]:
-    for module in model.modules():
-        if (hook := state_dict_hook(module)) is not None:
-            yield from hook.masters.values()
+def masters_in(model: nn.Module) -> list[Master]:
+    hooks = filter(None, map(state_dict_hook, model.modules()))
+    return list(dict.fromkeys(master for hook in hooks for master in hook.masters.values()))
+
+
+def when_restored(module: nn.Module, callback: Callable[[nn.Module], None]) -> None:
+    """For a part of a module that is being copied or unpickled: run `callback` once the module is whole."""
+    attributes = vars(module)
+    if "_modules" in attributes:
+        return callback(module)
+    earlier = attributes.get("__setstate__") or module.__setstate__
+
+    def restore(state: dict[str, Any]) -> None:
+        attributes.pop("__setstate__", None)
+        earlier(state)
+        callback(module)
+
+    attributes["__setstate__"] = restore
 
 
 class O2StateDictHook:
@@ -70,11 +167,55 @@ class O2StateDictHook:
     torch's TorchScript ONNX exporter knows this class by its name.
     """
 
+    module: Callable[[], nn.Module | None] | None = None
+    prepared = 0  # coming calls for which a parent's `prepare` has done the work
+
     def __init__(self) -> None:
         self.masters: dict[Tensor, Master] = {}
 
+    def attach(self, module: nn.Module) -> None:
+        if state_dict_hook(module) is None:
+            nn.Module.register_state_dict_post_hook(module, self)
+            _torch_private.register_load_hook(module, self.load)
+        if self.module is None:
+            nn.Module.register_state_dict_pre_hook(module, self.prepare)
+        self._register(module)
+
+    def _register(self, module: nn.Module) -> None:
+        self.module = weakref.ref(module)
+        with process.export_lock:
+            process.cast_modules[module] = self
+            for stand_ins in process.stand_ins:
+                stand_ins.cover(module)
+
+    def __getstate__(self) -> dict[str, Any]:
+        module = self.module and self.module()
+        return {
+            "masters": self.masters,
+            "owner": None if isinstance(module, torch.jit.ScriptModule) else module,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.masters = state["masters"]
+        if state.get("owner") is not None:
+            when_restored(state["owner"], self._register)
+
+    def prepare(self, module: nn.Module, prefix: str, keep_vars: bool) -> None:
+        """The outermost module gets all masters ready, so that `state_dict` has just one host sync."""
+        if not (self.prepared or keep_vars or is_tracing()):
+            parts = (part for _, part in module.named_modules(remove_duplicate=False))
+            hooks = list(filter(None, map(state_dict_hook, parts)))
+            masters = masters_in(module)
+            edited_before = [master for master in masters if master.displaced is not None]
+            warn_of_averages(masters, master_weights.hand_out(masters), edited_before)
+            for hook in hooks:
+                hook.prepared = 0
+            for hook in hooks:
+                hook.prepared += 1
+        self.prepared = max(self.prepared - 1, 0)
+
     def __call__(self, module: nn.Module, state_dict: dict[str, Any], prefix: str, metadata: Any) -> None:
-        with wrap.installed(False):
+        with _torch_private.without_function_modes():
             for name, tensor in own_tensors(module):
                 entry = state_dict.get(prefix + name)
                 # With keep_vars=True the entry is the tensor itself, and tracers find weights by that.
@@ -85,11 +226,30 @@ class O2StateDictHook:
         master = self.masters.get(tensor)
         if master is None or is_tracing():
             return entry.float()
-        return hand_out(master).to(entry.device)
+        if master.seen is None:  # `prepare` did not come by
+            master_weights.hand_out([master])
+        return master.weight.detach().to(entry.device)
 
     def load(self, module: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
         for name, tensor in own_tensors(module):
             master, entry = self.masters.get(tensor), state_dict.get(prefix + name)
-            if master is not None and isinstance(entry, Tensor) and entry.shape == master.weight.shape:
-                with torch.no_grad():
-                    master.weight.copy_(entry)
+            if master is not None and isinstance(entry, Tensor):
+                master_weights.load(master, entry)
+
+
+def warn_of_averages(
+    masters: Iterable[Master], edited: Collection[Master], edited_before: Collection[Master] = ()
+) -> None:
+    """Small updates of a 16-bit weight that no optimizer of amp's updates have nowhere to add up."""
+    repeated = set(edited) & set(edited_before)
+    for master in masters:
+        if not master.is_bound and (
+            master in repeated
+            or (master.is_copy and master in edited)
+            or _torch_private.version(master.param) - master.version_at_load > _WRITES_OF_AN_AVERAGE
+        ):
+            return warn(
+                "16-bit weights that no optimizer of amp's updates are being edited in place. If they hold a "
+                "moving average (EMA), it stalls: small updates are rounded away. Average the tensors of "
+                "state_dict(), which are float32, or make the averaged model before amp.initialize."
+            )

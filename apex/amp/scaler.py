@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -62,7 +63,7 @@ class LossScaler:
         if not self.dynamic:
             return None
         if self._overflow_buf.is_cpu and device.type != "cpu":
-            self._overflow_buf = self._overflow_buf.to(device)
+            self._overflow_buf = self._overflow_buf.to(device, non_blocking=True)
         return self._overflow_buf
 
     def unscale(
@@ -91,13 +92,20 @@ class LossScaler:
             flag = self.overflow_flag(model_grads[0].device)
             kernels.axpby(out / new, model_grads, out / stashed, stashed_master_grads, master_grads, flag, 0)
 
+    def found_overflow(self) -> bool:
+        """The one place where a step waits for the device."""
+        if self.dynamic and not self._has_overflow:
+            self._has_overflow = bool(self._overflow_buf.item())
+        return self.dynamic and self._has_overflow
+
     def update_scale(self, loss: Tensor | None = None) -> bool:
         """Adjust the scale after a backward pass. Returns whether the step has to be skipped."""
-        if self.dynamic:
-            self._has_overflow = self._has_overflow or bool(self._overflow_buf.item())
-            if self._has_overflow:
-                self._back_off(loss is None or bool(loss.isfinite().all()))
-                return True
+        if self.found_overflow():
+            is_low = self._loss_scale < _FLOOR_FOR_NON_FINITE_LOSS * self._scale_factor or (
+                self._loss_scale <= (self._min_loss_scale or 0)
+            )
+            self._back_off(loss is None or not is_low or bool(loss.isfinite().all()))
+            return True
         self._unskipped += 1
         if self.dynamic and self._unskipped >= self._scale_seq_len:
             self._loss_scale = min(self._loss_scale * self._scale_factor, self._max_loss_scale)
@@ -117,3 +125,11 @@ class LossScaler:
                 "skipped. Look for inf or NaN in the data and the forward pass, lower the learning rate, or "
                 "train in bfloat16 (O4 or O5)."
             )
+
+
+def usable_scale(loaded: float, instead: float) -> float:
+    """NVIDIA's apex could halve a scale all the way to zero, and save that."""
+    if 0 <= loaded < math.inf:
+        return loaded or 1.0
+    warn(f"The checkpoint's loss scale is {loaded}, at which nothing can be learnt. It is {instead} instead.")
+    return instead

@@ -1,78 +1,74 @@
-"""What amp remembers: for the process, and for each thread."""
+"""All that amp remembers: one object for the process, and one for each thread.
+
+Every other file imports this one, so the types of what it holds are named in comments.
+"""
 
 from __future__ import annotations
 
-import dataclasses
 import sys
 import threading
 import warnings
 import weakref
-from typing import TYPE_CHECKING
+from typing import Any
 
 import torch
 from torch import nn
 
 from apex import _is_rank_zero
 
-if TYPE_CHECKING:
-    from apex.amp.handle import AmpHandle
-    from apex.amp.levels import Properties
-    from apex.amp.scaler import LossScaler
-
-
-@dataclasses.dataclass(frozen=True)
-class Policy:
-    """How the listed ops are cast."""
-
-    dtype: torch.dtype
-    device_types: tuple[str, ...]
-    to_half: bool = True  # off: an op of FP16_FUNCS is only promoted when its operands are mixed
-    to_float: bool = True  # the same for FP32_FUNCS
-    caching: bool = True
-    allow_banned: bool = False
-    verbose: bool = False
-
-    @property
-    def promoting_only(self) -> Policy:
-        """For code that chose its own precision, but may be handed 16-bit tensors by ours."""
-        return Policy(self.dtype, self.device_types, to_half=False, to_float=False, caching=self.caching)
-
 
 class ProcessState:
     # Absent until `initialize`: programs ask `hasattr` to learn whether amp is in use.
-    opt_properties: Properties
-    loss_scalers: list[LossScaler]
-    handle: AmpHandle
+    opt_properties: Any  # Properties
+    loss_scalers: list[Any]  # LossScaler
+    handle: Any  # AmpHandle
 
     def __init__(self) -> None:
-        self.policy: Policy | None = None
-        self.models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        self.optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self.verbosity = 1
         self.hard_override = False
         self.allow_incoming_model_not_fp32 = False
+        self.models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
+        # The O2StateDictHook of each module that was cast to 16 bits, and of each copy of one.
+        self.cast_modules: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
+
+        self.policy: Any = None  # Policy
+        self.policy_models: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # on whose devices it holds
+        self.policy_hooks: list[torch.utils.hooks.RemovableHandle] = []
+        self.rules: dict[Any, Any] = {}  # the Rule of each torch function
+        self.registered_rules: dict[Any, Any] = {}
+        self.distinct_rules: list[Any] = []
+        self.rules_revision = 0  # compiled code is guarded on this
+        self.routes: dict[Any, Any] = {}  # what the mode does about each function that it has seen
+        self.relays: dict[tuple[int, int], Any] = {}  # by call site
+        self.replaced: list[tuple[Any, str, Any]] = []  # the user's functions that are wrapped until `reset`
+        self.functions_seen = 0  # how many custom autograd Functions there were at the last look
+        self.copies: dict[int, Any] = {}  # cached 16-bit weights, by the address of their storage
+
+        self.ddps: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # that ran a model
+        self.export_lock = threading.RLock()
+        self.exports: list[Any] = []  # the Watcher of each thread that is in `export_mode`
+        self.export_hooks: list[torch.utils.hooks.RemovableHandle] = []
+        self.stand_ins: list[Any] = []  # the StandIns of all threads
 
 
 class ThreadState(threading.local):
     def __init__(self) -> None:
+        self.own_policy: tuple[Any, ...] = ()  # a Policy or None, if one overrules the process's
         self.disabled = 0  # open `disable_casts` blocks
         self.forwards = 0  # running forward calls of initialised models
-        self.outer_autocasts = 0  # autocast blocks that were open around the latest of them
-        self.exporting = False
-        self.export_precision: str | None = None
-        self.export_policy: Policy | None = None
+        self.outer_autocasts = 0  # autocast blocks that were open around the outermost of them
+        self.in_replica = False
+        self.backward_caller: Any = None  # the BackwardCall that this thread works for
+        self.step_frame: Any = None  # the running step of an optimizer that amp was not given
+        self.declared: Any = None  # a running Function whose `cast_inputs` amp learnt of too late
+        self.export: Any = None  # Watcher
+        self.precision: Any = None  # PrecisionMode
+        self.mode_guard: Any = None
 
 
 process = ProcessState()
 thread = ThreadState()
-
-
-def half_dtype_of(model: nn.Module) -> torch.dtype | None:
-    """The 16-bit type that `initialize` gave this model or a part of it, if any."""
-    for module in model.modules():
-        if (properties := getattr(vars(module).get("_amp_forward"), "properties", None)) is not None:
-            return properties.half_dtype
-    return None
 
 
 def maybe_print(msg: str, rank0: bool = False) -> None:
@@ -88,8 +84,12 @@ def refuse(msg: str) -> None:
 
 
 def warn(msg: str) -> None:
-    """Warn in the name of the nearest caller outside apex."""
+    """Warn in the name of the nearest caller outside apex and torch."""
     frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("apex", "contextlib"):
+    while frame.f_back and package_of(frame) in ("apex", "torch", "contextlib"):
         frame, level = frame.f_back, level + 1
     warnings.warn(msg, stacklevel=level)
+
+
+def package_of(frame: Any) -> str:
+    return frame.f_globals.get("__name__", "").partition(".")[0]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from apex.amp.scaler import LossScaler
+from apex.amp.scaler import LossScaler, usable_scale
 from apex.fp16_utils import loss_scaler
 
 # Plain data, so torch.load may build them without `weights_only=False`.
@@ -43,4 +43,5 @@ def scaler_from(state_dict: dict[str, Any]) -> LossScaler:
         return LossScaler(saved.cur_scale)
     scaler = copy.copy(saved)
     scaler._overflow_buf = torch.zeros(1, dtype=torch.int32, device="cpu")  # the saved one may be on any GPU
+    scaler._loss_scale = usable_scale(scaler._loss_scale, instead=2.0**16 if scaler.dynamic else 1.0)
     return scaler

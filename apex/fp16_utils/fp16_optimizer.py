@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import copy
+import weakref
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from apex import _torch_private
+from apex.amp import interop
 from apex.amp.levels import HALF_DTYPES
-from apex.amp.masters import Master, mark_in_step, take_model_edits, write_to_model
 from apex.amp.scaler import LossScaler
-from apex.amp.training.stash import find_stash
 from apex.contrib.clip_grad.clip_grad import clip_grad_norm_, gradient_values
 from apex.fp16_utils import _checkpoints
+from apex.optimizers import masters as master_weights
+from apex.optimizers import watching
+from apex.optimizers.masters import Master
 
 _CLOSURE_RETRIES = 64
 
@@ -63,9 +66,9 @@ class FP16_Optimizer:
         self._masters: list[Master] = []
         self._owes_update = False  # `backward` has run since `update_master_grads`
         self._unscaled_by: float | None = None  # the scale of the gradients that it last took
+        self._taken: list[weakref.ref[Tensor] | None] = []  # those gradients, until the next pass or step
         for group in self.param_groups:
             self._adopt(group)
-        mark_in_step(self._masters)
 
     def _adopt(self, group: dict[str, Any]) -> None:
         weights, masters = group["params"], []
@@ -74,13 +77,8 @@ class FP16_Optimizer:
         )
         for index, param in enumerate(weights):
             if param.requires_grad and param.dtype in HALF_DTYPES:
-                weight = weights[index] = nn.Parameter(param.detach().float())
-                masters.append(Master(param, weight))
-                if param in self.state:
-                    self.state[weight] = {
-                        key: value.float() if getattr(value, "dtype", None) in HALF_DTYPES else value
-                        for key, value in self.state.pop(param).items()
-                    }
+                masters.append(Master(param, param))
+                watching.replace_by_master(self.optimizer, weights, index, masters[-1])
         self.fp16_groups.append([master.param for master in masters])
         self.fp32_from_fp16_groups.append([master.weight for master in masters])
         self._masters += masters
@@ -100,7 +98,7 @@ class FP16_Optimizer:
         return [weight for group in self.param_groups for weight in group["params"]]
 
     def zero_grad(self, set_grads_to_None: bool = False) -> None:
-        self._owes_update, self._unscaled_by = False, None
+        self._owes_update, self._unscaled_by, self._taken = False, None, []
         for tensor in (*self._weights(), *(master.param for master in self._masters)):
             if tensor.grad is not None:
                 tensor.grad = None if set_grads_to_None else tensor.grad.detach().zero_()
@@ -111,20 +109,34 @@ class FP16_Optimizer:
             masters = {master.weight for master in self._masters}
             _multiply_grads([weight for weight in self._weights() if weight not in masters], self.loss_scale)
             _multiply_grads([master.param for master in self._masters], self.loss_scale / self._unscaled_by)
-        self._owes_update, self._unscaled_by = True, None
+        self._owes_update, self._unscaled_by, self._taken = True, None, []
         (loss.float() * self.loss_scale).backward(retain_graph=retain_graph)
         if update_master_grads:
             self.update_master_grads()
 
     def update_master_grads(self) -> None:
         """Unscale the model's gradients into the masters', set `overflow`, and adjust the scale."""
+        in_model = {id(master.weight): master.param for master in self._masters}
+        sources = [in_model.get(id(weight), weight).grad for weight in self._weights()]
+        # Called again on the same gradients, it takes the 16-bit ones anew. The others are unscaled already.
+        is_repeat = bool(self._taken) and all(
+            (taken and taken()) is grad for taken, grad in zip(self._taken, sources, strict=False)
+        )
         for master in self._masters:
             grad = master.param.grad
             master.weight.grad = None if grad is None else grad.detach().to(torch.float32, copy=True)
+        if is_repeat:
+            grads = gradient_values([master.weight for master in self._masters])
+            self.loss_scaler.unscale(grads, grads, None, scale_override=self._unscaled_by)
+            self.overflow = self.overflow or (
+                self.loss_scaler.found_overflow() and self.loss_scaler.update_scale()
+            )
+            return
         grads = gradient_values(self._weights())
         self.loss_scaler.clear_overflow_state()
         self.loss_scaler.unscale(grads, grads, None)
         self._owes_update, self._unscaled_by = False, self.loss_scale
+        self._taken = [None if grad is None else weakref.ref(grad) for grad in sources]
         self.overflow = self.loss_scaler.update_scale()
 
     def _settle(self) -> None:
@@ -146,22 +158,20 @@ class FP16_Optimizer:
         if closure is None:
             self._settle()
             self._check_for_plain_backward()
+            self._taken = []
             if self.overflow:
                 self._report_overflow("Skipping step")
                 _torch_private.mark_step_called(self.optimizer)
                 return None
-        take_model_edits(self._masters)
-        try:
-            return (
-                self.optimizer.step() if closure is None else self.optimizer.step(lambda: self._try(closure))
-            )
-        finally:
-            self._master_params_to_model_params()
+        with watching.stepping(self._masters):
+            if closure is None:
+                return self.optimizer.step()
+            return self.optimizer.step(lambda: self._try(closure))
 
     def _try(self, closure: Callable[[], Any]) -> Any:
-        self._master_params_to_model_params()
         for _ in range(_CLOSURE_RETRIES):
-            loss = closure()
+            with watching.paused(self._masters):
+                loss = closure()
             self._settle()
             self._check_for_plain_backward()
             if not self.overflow:
@@ -171,11 +181,11 @@ class FP16_Optimizer:
         raise RuntimeError("The closure's gradients are inf or NaN at every loss scale. Check its loss.")
 
     def _master_params_to_model_params(self) -> None:
-        write_to_model(self._masters)
-        mark_in_step(self._masters)
+        master_weights.write_to_model(self._masters)
 
     def _check_for_plain_backward(self) -> None:
-        if self._unscaled_by is None and any(master.has_unseen_grad() for master in self._masters):
+        model_grads = (master.param.grad for master in self._masters)
+        if self._unscaled_by is None and any(g is not None and g.to_dense().any() for g in model_grads):
             grads = (master.weight.grad for master in self._masters)
             if not any(grad is not None and grad.to_dense().any() for grad in grads):
                 raise RuntimeError(
@@ -189,7 +199,7 @@ class FP16_Optimizer:
 
     def state_dict(self) -> dict[str, Any]:
         """The scaler, the inner optimizer's state and the masters. Save the model's state dict beside it."""
-        take_model_edits(self._masters)
+        master_weights.take_edits(self._masters)
         return {
             "loss_scaler": copy.deepcopy(self.loss_scaler),
             "dynamic_loss_scale": self.dynamic_loss_scale,
@@ -206,8 +216,8 @@ class FP16_Optimizer:
         self.loss_scaler, self.dynamic_loss_scale = scaler, scaler.dynamic
         self.overflow = state_dict["overflow"]
         for master, values in zip(self._masters, saved, strict=True):
-            master.weight.detach().copy_(values.detach())
-        self._master_params_to_model_params()
+            master_weights.load(master, values)
+        master_weights.write_to_model(self._masters)
 
 
 def _multiply_grads(params: list[Tensor], factor: float) -> None:
@@ -219,7 +229,7 @@ def _multiply_grads(params: list[Tensor], factor: float) -> None:
 def _check_optimizer(optimizer: Any) -> None:
     if not hasattr(optimizer, "param_groups") or isinstance(optimizer, FP16_Optimizer):
         raise TypeError(f"FP16_Optimizer wraps a plain optimizer, not {type(optimizer).__name__}.")
-    if find_stash(optimizer) is not None:
+    if interop.is_initialized(optimizer):
         raise RuntimeError(
             "This optimizer has been through amp.initialize. Use amp or FP16_Optimizer, not both."
         )

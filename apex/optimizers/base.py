@@ -10,10 +10,14 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import required
 
+from apex import _torch_private
+from apex._tracing import is_capturing_graph, never_compiled
 from apex.kernels.checks import check_lists
 from apex.kernels.updates import Averaging, Weights
 from apex.optimizers import checkpoints
-from apex.optimizers.master_parameter import MasterParameter
+from apex.optimizers import masters as master_weights
+from apex.optimizers.masters import Master
+from apex.optimizers.watching import master_of
 
 Group = dict[str, Any]
 State = dict[str, Any]
@@ -36,7 +40,9 @@ class Batch:
 
     @property
     def weights(self) -> Weights:
-        return Weights(self.grads, self.params, self.copies or None, self.inv_scale)
+        return Weights(
+            self.grads, self.params, self.copies or None, self.inv_scale, take_edits=bool(self.copies)
+        )
 
 
 def averaging_of(group: Group, step: Any = None) -> Averaging:
@@ -52,10 +58,11 @@ def refuse_amsgrad(name: str, amsgrad: bool) -> None:
 
 
 class FusedOptimizer(torch.optim.Optimizer):
-    """An optimizer whose step understands `MasterParameter`. Subclasses implement `_update`."""
+    """Updates a master and its 16-bit weight in one pass. Subclasses implement `_update`."""
 
     _state_keys: tuple[str, ...] = ()
     _options: tuple[str, ...] = ("set_grad_none",)  # the attributes that a copy or a pickle keeps
+    _counts_steps = True
 
     def add_param_group(self, param_group: Group) -> None:
         if isinstance(param_group, dict):
@@ -86,7 +93,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         if "step" in group:
             group["step"] = int(group["step"])
 
-    def _own_masters(self) -> dict[Tensor, Tensor]:
+    def _own_masters(self) -> dict[Tensor, Master]:
         """The float32 masters that the optimizer keeps by itself, without amp."""
         return {}
 
@@ -97,42 +104,47 @@ class FusedOptimizer(torch.optim.Optimizer):
         for group in self.param_groups:
             group["step"] = group.get("step", 0) + 1
 
+    @never_compiled  # it is fused already, and its changing counters would force a compilation each time
     def _step(self, closure: Closure) -> Any:
-        if torch.compiler.is_compiling():
-            # The step is fused already, and its changing counters would force a compilation each time.
-            return torch.compiler.disable(self._step)(closure)
+        if self._counts_steps and is_capturing_graph():
+            self._check_capturable()
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        with torch.no_grad():
-            masters = self._own_masters()
-            batches = [batch for group in self.param_groups for batch in self._sort(group, masters)]
+        with torch.no_grad(), _torch_private.without_subclass_overrides():
+            own = self._own_masters()
+            rows = [
+                [(p, master_of(p) or (own.get(p) if own else None)) for p in g["params"]]
+                for g in self.param_groups
+            ]
+            masters = [master for row in rows for _, master in row if master and not master.is_stepping]
+            master_weights.before_fused_update(masters)
+            batches = [b for g, row in zip(self.param_groups, rows, strict=True) for b in self._sort(g, row)]
             for batch in batches:
                 self._fill_buffers(batch)
             self._update(batches)
+            master_weights.after_fused_update(masters)
         for batch in batches:
             if batch.is_new:
                 for owner, state in zip(batch.owners, batch.states, strict=True):
                     self.state[owner].update(state)
-            if batch.copies and self._has_last_word():
-                for owner in batch.owners:
-                    if type(owner) is MasterParameter:
-                        owner.model_is_current = True
         return loss
 
-    def _has_last_word(self) -> bool:
-        """False if a subclass's `step` or a post-hook runs after the kernel, and may edit the weights."""
-        return type(self).step.__module__.startswith("apex.") and not self._optimizer_step_post_hooks
+    def _check_capturable(self) -> None:
+        if not all(isinstance(group.get("step"), Tensor) for group in self.param_groups):
+            raise RuntimeError(
+                f"This {type(self).__name__} counts its steps on the host, so each replay of a CUDA graph "
+                "would repeat one bias correction. Use FusedAdam(capturable=True) or FusedMixedPrecisionLamb."
+            )
 
-    def _sort(self, group: Group, masters: dict[Tensor, Tensor]) -> list[Batch]:
+    def _sort(self, group: Group, owners: list[tuple[Tensor, Master | None]]) -> list[Batch]:
         batches: dict[Hashable, Batch] = {}
-        for owner in group["params"]:
+        for owner, master in owners:
             param, copy, scaled = owner, None, None
-            if type(owner) is MasterParameter:
-                copy, scaled = owner.model_param, owner.scaled_grad
-            elif masters and owner in masters:
-                param, copy = masters[owner], owner
+            if master is not None:
+                param, scaled = master.weight, master.scaled_grad
+                copy = None if master.is_stepping else master.param
             grad, inv_scale = scaled or (owner.grad, 1.0)
             if grad is None:
                 continue
@@ -157,6 +169,11 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _fill_buffers(self, batch: Batch) -> None:
         """New state joins `self.state` only after the step, so an error leaves the optimizer as it was."""
         if batch.is_new:
+            if is_capturing_graph():
+                raise RuntimeError(
+                    f"{type(self).__name__} would reset its state in each replay of a CUDA graph. Take one "
+                    "step before the capture."
+                )
             batch.states = [
                 {key: torch.zeros_like(param, dtype=self._state_dtype(param)) for key in self._state_keys}
                 for param in batch.params

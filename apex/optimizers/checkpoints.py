@@ -5,13 +5,12 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from apex.optimizers.base import FusedOptimizer
+FusedOptimizer = Any  # base.py imports this file
 
 # Options of torch.optim that change its formulas in ways that the kernels do not follow.
 _UNSUPPORTED = ("amsgrad", "maximize", "lr_decay")
@@ -28,7 +27,7 @@ class _Sealed:
 def adapting(optimizer: FusedOptimizer) -> Iterator[None]:
     """Work inside torch's `load_state_dict`: after the user's pre-hooks, and before the user's post-hooks."""
     with (
-        optimizer.register_load_state_dict_pre_hook(_adapt),  # type: ignore[arg-type]
+        optimizer.register_load_state_dict_pre_hook(_adapt),
         optimizer.register_load_state_dict_post_hook(_unseal, prepend=True),
     ):
         yield

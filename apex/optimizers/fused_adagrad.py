@@ -11,6 +11,7 @@ class FusedAdagrad(FusedOptimizer):
     """torch.optim.Adagrad in one pass over memory. `adagrad_w_mode` decouples the weight decay."""
 
     _state_keys = ("sum",)
+    _counts_steps = False
     _options = (*FusedOptimizer._options, "adagrad_w_mode")
 
     def __init__(

@@ -12,6 +12,7 @@ class FusedSGD(FusedOptimizer):
     """torch.optim.SGD in one pass over memory. `wd_after_momentum` keeps weight decay out of the momentum."""
 
     _state_keys = ("momentum_buffer",)
+    _counts_steps = False
     _options = (*FusedOptimizer._options, "wd_after_momentum", "materialize_master_grads")
 
     def __init__(

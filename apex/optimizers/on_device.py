@@ -9,37 +9,20 @@ from torch import Tensor
 
 from apex import kernels
 from apex.kernels.updates import Weights
+from apex.optimizers import masters as master_weights
 from apex.optimizers.base import Batch, Closure, FusedOptimizer, Group, State
+from apex.optimizers.masters import Master
+from apex.optimizers.watching import bind
+
+_SAVED_MASTER = "master_weight"  # beside a parameter's other state
 
 
-class _Masters:
-    """Float32 masters of 16-bit parameters. Editing a parameter, by any means, resets its master."""
+class _Masters(dict[Tensor, Master]):
+    """By parameter."""
 
-    def __init__(self) -> None:
-        self.of: dict[Tensor, Tensor] = {}
-        self._fingerprints = kernels.fingerprint([])
-
-    def follow(self, params: list[Tensor]) -> dict[Tensor, Tensor]:
-        if len(params) != len(self.of) or not all(self._covers(param) for param in params):
-            known = dict(zip(self.of, self._fingerprints, strict=True))
-            fresh = kernels.fingerprint(params)
-            for index, param in enumerate(params):
-                if self._covers(param):
-                    fresh[index] = known[param]
-            self.of = {p: self.of[p] if self._covers(p) else p.detach().float() for p in params}
-            self._fingerprints = fresh
-        if self.of:
-            unchanged = kernels.fingerprint(list(self.of)) == self._fingerprints
-            kernels.scale(list(self.of), list(self.of.values()), 1.0, skip=unchanged)
-        return self.of
-
-    def remember(self) -> None:
-        # In place, so that a captured CUDA graph reads it on the next replay.
-        self._fingerprints.copy_(kernels.fingerprint(list(self.of)))
-
-    def _covers(self, param: Tensor) -> bool:
-        master = self.of.get(param)
-        return master is not None and master.device == param.device and master.shape == param.shape
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """For a pickle of format 1."""
+        self.update({param: Master(param, values) for param, values in state["of"].items()})
 
 
 class OnDeviceOptimizer(FusedOptimizer):
@@ -62,6 +45,9 @@ class OnDeviceOptimizer(FusedOptimizer):
 
     def _adopt_group(self, group: Group, states: list[State]) -> None:
         super()._adopt_group(group, states)
+        for param, state in zip(group["params"], states, strict=True):
+            if (saved := state.pop(_SAVED_MASTER, None)) is not None and param.dtype in self._master_dtypes:
+                state[_SAVED_MASTER] = saved.clone()
         self._place_counters(group)
 
     def _place_counters(self, group: Group) -> None:
@@ -70,17 +56,25 @@ class OnDeviceOptimizer(FusedOptimizer):
             group["lr"] = torch.tensor(float(group["lr"]), dtype=torch.float32, device=device)
             group["step"] = torch.tensor([int(group.get("step", 0))], dtype=torch.int32, device=device)
 
-    def _own_masters(self) -> dict[Tensor, Tensor]:
-        if not self._master_dtypes:
-            return {}
-        return self._masters.follow(
-            [p for g in self.param_groups for p in g["params"] if p.dtype in self._master_dtypes]
-        )
+    def state_dict(self) -> dict[str, Any]:
+        with self.register_state_dict_post_hook(_save_masters, prepend=True):  # type: ignore[arg-type]
+            return super().state_dict()
+
+    def _own_masters(self) -> dict[Tensor, Master]:
+        for group in self.param_groups if self._master_dtypes else ():
+            for param in group["params"]:
+                if param.dtype in self._master_dtypes:
+                    if (master := self._masters.get(param)) is None:
+                        master = self._masters[param] = Master(param, param)
+                    if not master.is_bound:
+                        bind(master).requires_grad_(False)
+                    if (saved := self.state.get(param, {}).pop(_SAVED_MASTER, None)) is not None:
+                        master_weights.load(master, saved)
+        return self._masters
 
     def _master_groups(self) -> list[Group]:
-        masters = self._own_masters()
-        self._masters.remember()
-        return [{"params": [masters.get(param) for param in group["params"]]} for group in self.param_groups]
+        weights = {param: master.weight for param, master in self._own_masters().items()}
+        return [{"params": [weights.get(param) for param in group["params"]]} for group in self.param_groups]
 
     def _advance(self, counted: dict[str, Any]) -> None:
         """Count a step in a group or a state, unless it overflowed."""
@@ -102,10 +96,7 @@ class OnDeviceOptimizer(FusedOptimizer):
                 raise RuntimeError("GradScaler does not support closures; compute the gradients first.")
             if self._overflows_once_unscaled(grad_scaler):
                 return None
-        loss = self._step(closure)
-        if self._master_dtypes:
-            self._masters.remember()
-        return loss
+        return self._step(closure)
 
     def _overflows_once_unscaled(self, grad_scaler: Any) -> bool:
         try:
@@ -118,3 +109,16 @@ class OnDeviceOptimizer(FusedOptimizer):
             [p.grad for g in self.param_groups for p in g["params"] if p.grad is not None], flag
         )
         return bool(flag)
+
+
+def _save_masters(optimizer: OnDeviceOptimizer, saved: dict[str, Any]) -> None:
+    masters = optimizer._own_masters()
+    master_weights.hand_out(list(masters.values()))
+    for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=True):
+        for param, key in zip(group["params"], saved_group["params"], strict=True):
+            if param in masters and saved["state"].get(key):
+                with master_weights.unwatched():
+                    saved["state"][key] = {
+                        **saved["state"][key],
+                        _SAVED_MASTER: masters[param].weight.detach(),
+                    }

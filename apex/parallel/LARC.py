@@ -9,9 +9,7 @@ import torch
 from torch import Tensor
 
 from apex import kernels
-from apex.amp import wrap
-from apex.amp.masters import take_model_edits
-from apex.amp.training.stash import find_stash
+from apex.amp import interop
 
 __all__ = ["LARC"]
 
@@ -59,10 +57,8 @@ class LARC:
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        with wrap.installed(False), torch.no_grad():
-            if (stash := find_stash(self.optim)) is not None:  # the norms must be those that the step sees
-                stash.settle()
-                take_model_edits(stash.split()[1])
+        interop.settle(self.optim)
+        with interop.without_casts(), torch.no_grad():
             for group in self.param_groups:
                 self._rescale(group)
         decays = [(group, group["weight_decay"]) for group in self.param_groups if "weight_decay" in group]

@@ -9,12 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from apex.amp import wrap
-from apex.amp.casting import cache
-from apex.amp.masters import Master, mark_in_step, take_model_edits
-from apex.amp.model import masters_in
-from apex.amp.state import process
-from apex.amp.training import ranks as amp_distributed
+from apex.amp import interop
 
 
 def require_process_group(user: str) -> None:
@@ -37,11 +32,9 @@ def flat_dist_call(
     averages = call is dist.all_reduce and (op is None or op == dist.ReduceOp.SUM)
     if averages and not all(tensor.is_floating_point() or tensor.is_complex() for tensor in tensors):
         raise TypeError("flat_dist_call averages, which needs floating tensors. Call all_reduce on integers.")
-    with wrap.installed(False), torch.no_grad():
-        masters = _masters_of(tensors) if call is dist.broadcast else []
-        take_model_edits(masters)
+    with interop.overwriting(tensors, with_masters=call is dist.broadcast) as written, torch.no_grad():
         kinds: dict[tuple[torch.dtype, torch.device], list[Tensor]] = {}
-        for tensor in (*tensors, *(master.weight for master in masters)):
+        for tensor in written:
             kinds.setdefault((tensor.dtype, tensor.device), []).append(tensor)
         for members in kinds.values():
             flat = torch.cat([tensor.reshape(-1) for tensor in members])
@@ -51,14 +44,6 @@ def flat_dist_call(
                 flat /= dist.get_world_size(group)
             for tensor, result in zip(members, flat.split([t.numel() for t in members]), strict=True):
                 tensor.copy_(result.view_as(tensor))
-        mark_in_step(masters)
-        cache.forget(tensors)
-
-
-def _masters_of(tensors: Sequence[Tensor]) -> list[Master]:
-    """By address, since scripts pass `param.data`."""
-    known = {(m.param.data_ptr(), m.param.shape): m for model in process.models for m in masters_in(model)}
-    return [known[key] for tensor in tensors if (key := (tensor.data_ptr(), tensor.shape)) in known]
 
 
 class Reducer:
@@ -79,15 +64,8 @@ class Reducer:
         if self.module is None:
             flat_dist_call(self.grads, dist.all_reduce)
             return
-        params = list(self.module.parameters())
-        stashes = amp_distributed.stashes_with(params)
-        # After `scale_loss` the gradients that count are the masters', and each rank has judged overflow.
-        unscaled = [stash for stash in stashes if stash.open_pass is None]
-        weights = {master.param: master.weight for stash in unscaled for master in stash.masters.values()}
-        grads = (weights.get(param, param).grad for param in params)
-        flat_dist_call([grad for grad in grads if grad is not None], dist.all_reduce)
-        if stashes:
-            amp_distributed.agree_on_skips(stashes, params[0].device)
+        with interop.reducing(list(self.module.parameters())) as grads:
+            flat_dist_call(grads, dist.all_reduce)
 
 
 def _leaves(value: Any) -> Iterator[Tensor]:

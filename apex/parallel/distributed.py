@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from apex import _torch_private
 from apex._tracing import is_tracing
-from apex.amp.training import ranks as amp_distributed
+from apex.amp import interop
 from apex.parallel._backward import BackwardDriver
 from apex.parallel._flat import Reducer, flat_dist_call, require_process_group
 
@@ -84,7 +84,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         """Hook into a new reducer."""
         self.allreduce_buffers: list[Tensor] = []
         self._driver = BackwardDriver(self, self.delay_allreduce)
-        amp_distributed.follow(self)
+        interop.follow_ddp(self)
         hooks, vars(self)[_torch_private.COMM_HOOKS] = vars(self)[_torch_private.COMM_HOOKS], []
         if (
             self.retain_allreduce_buffers

@@ -7,43 +7,55 @@ Called straight from a mode, every warning of torch would point at apex.
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 import torch
 
-Relay = Callable[[Any, Any, Any], Any]
+from apex.amp.state import package_of, process
 
-_RELAY: CodeType = (lambda func, args, kwargs: func(*args, **kwargs)).__code__
+
+def _relay(func: Any, args: Any, kwargs: Any) -> Any: return func(*args, **kwargs)  # fmt: skip
+
+
+_RELAY: CodeType = _relay.__code__
 _HANDLE_TORCH_FUNCTION = torch.overrides.handle_torch_function.__code__
 _MOST_SITES = 50_000
-# By id, since hashing a code object is slow. The entry keeps it alive, so the id is not reused.
-_relays: dict[tuple[int, int], tuple[CodeType, CodeType]] = {}
 
 
-def intercepted_frame() -> FrameType:
-    """For a `__torch_function__` to call: the frame whose op it is handling."""
-    frame: Any = sys._getframe(1)
+def intercepted_frame(depth: int = 1) -> FrameType:
+    """The frame whose op is being handled by the `__torch_function__` that is `depth` calls up."""
+    frame: Any = sys._getframe(depth)
     frame = frame.f_back or frame
     if frame.f_code is _HANDLE_TORCH_FUNCTION:
         return frame.f_back.f_back or frame
     return frame
 
 
-def relay_from(frame: FrameType) -> Relay:
-    """A function of (func, args, kwargs) that makes the call from this frame's file, line and module."""
+def call_from(frame: FrameType, func: Any, args: Any, kwargs: Any) -> Any:
+    """Make the call from this frame's file, line and module."""
+    if type(sys.gettrace()).__name__ == "method":  # a debugger would stop at that line a second time
+        return func(*args, **kwargs)
     code = frame.f_code
+    # By id, since hashing a code object is slow. The entry keeps it alive, so the id is not reused.
     site = id(code), frame.f_lasti
-    if (entry := _relays.get(site)) is None:
-        if len(_relays) >= _MOST_SITES:
-            _relays.clear()
+    if (entry := process.relays.get(site)) is None:
+        if len(process.relays) >= _MOST_SITES:
+            process.relays.clear()
         relay = _RELAY.replace(
             co_filename=code.co_filename, co_name=code.co_name, co_firstlineno=frame.f_lineno or 1
         )
-        entry = _relays[site] = relay, code
-    return FunctionType(entry[0], frame.f_globals)
+        entry = process.relays[site] = relay, code
+    return FunctionType(entry[0], frame.f_globals)(func, args, kwargs)
 
 
 def is_relay(frame: FrameType) -> bool:
     return frame.f_code.co_code == _RELAY.co_code and frame.f_code.co_varnames == _RELAY.co_varnames
+
+
+def hide_our_frames(error: BaseException) -> None:
+    """Before a bare `raise` in a mode: a debugger then opens in the frame that called the op."""
+    traceback = error.__traceback__
+    while traceback and (is_relay(traceback.tb_frame) or package_of(traceback.tb_frame) == "apex"):
+        traceback = traceback.tb_next
+    error.__traceback__ = traceback

@@ -1,70 +1,139 @@
-"""The rules that cast an op's arguments. Each takes (policy, args, kwargs) and gives new (args, kwargs)."""
+"""The rules that cast an op's arguments. Each takes a policy and a call, and gives the call to make."""
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, float32, nn
 
 from apex import _torch_private
+from apex._nested import map_arguments, tensors_in
+from apex._tracing import is_tracing
 from apex.amp.casting import cache
-from apex.amp.state import Policy
+from apex.amp.casting.policy import Policy, current_scope
+from apex.amp.levels import HALF_DTYPES
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
-Call = tuple[Args, Kwargs]
-Rule = Callable[[Policy, Args, Kwargs], Call]
+Call = tuple[Any, Args, Kwargs]
+Rule = Callable[[Policy, Any, Args, Kwargs], Call]
 
 WRITING_OPERATORS = ("__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__", "__setitem__")
 
 
-def to_half(policy: Policy, args: Args, kwargs: Kwargs) -> Call:
+def to_half(policy: Policy, func: Any, args: Args, kwargs: Kwargs) -> Call:
+    if policy.by_lists and (cast := _usual_case(policy, policy.dtype, args, kwargs)) is not None:
+        return func, cast, kwargs
     operands = _operands(policy, args, kwargs)
-    if policy.to_half and all(operand.layout is torch.strided for operand in operands):
-        return _convert(policy, operands, policy.dtype, args, kwargs)
-    return promote(policy, args, kwargs)
+    wanted = policy.by_lists or (policy.narrows and _are_mixed(policy, operands))
+    if wanted and all(operand.layout is torch.strided for operand in operands):
+        return _convert(policy, operands, policy.dtype, func, args, kwargs)
+    return promote(policy, func, args, kwargs)
 
 
-def to_float(policy: Policy, args: Args, kwargs: Kwargs) -> Call:
-    if policy.to_float:
-        return _convert(policy, _operands(policy, args, kwargs), torch.float32, args, kwargs)
-    return promote(policy, args, kwargs)
+def to_float(policy: Policy, func: Any, args: Args, kwargs: Kwargs) -> Call:
+    if policy.by_lists:
+        return widen(policy, func, args, kwargs)
+    return promote(policy, func, args, kwargs)
 
 
-def promote(policy: Policy, args: Args, kwargs: Kwargs) -> Call:
+def widen(policy: Policy, func: Any, args: Args, kwargs: Kwargs) -> Call:
+    """For an op that has no 16-bit kernel, whatever the policy."""
+    return _convert(policy, _operands(policy, args, kwargs), float32, func, args, kwargs)
+
+
+def promote(policy: Policy, func: Any, args: Args, kwargs: Kwargs) -> Call:
     operands = _operands(policy, args, kwargs)
-    for operand in operands:
-        if operand.dtype is torch.float32:
-            return _convert(policy, operands, torch.float32, args, kwargs)
-    return args, kwargs
+    if _are_mixed(policy, operands):
+        return _convert(policy, operands, float32, func, args, kwargs)
+    return func, args, kwargs
 
 
-def to_receiver(policy: Policy, args: Args, kwargs: Kwargs) -> Call:
-    """An in-place op keeps the dtype of the tensor that it writes."""
+def to_receiver(policy: Policy, func: Any, args: Args, kwargs: Kwargs) -> Call:
+    """An op that only stores its operand rounds it to the dtype of the tensor that it writes."""
     if not args[0].is_floating_point():
-        return args, kwargs
-    return _convert(policy, _operands(policy, args, kwargs), args[0].dtype, args, kwargs)
+        return func, args, kwargs
+    return _convert(policy, _operands(policy, args, kwargs), args[0].dtype, func, args, kwargs)
+
+
+def in_place(policy: Policy, func: Any, args: Args, kwargs: Kwargs) -> Call:
+    """An op that computes in place rounds its result to the tensor that it writes, and not its operands."""
+    if not _are_mixed(policy, _operands(policy, args, kwargs)):
+        return func, args, kwargs
+    _, cast, kwargs = widen(policy, func, args, kwargs)
+    if all(receiver.dtype not in HALF_DTYPES for receiver in tensors_in(args[:1])):
+        return func, cast, kwargs
+    return functools.partial(_write_back, func, args[0]), cast, kwargs
+
+
+def _write_back(func: Any, receivers: Any, /, *args: Any, **kwargs: Any) -> Any:
+    func(*args, **kwargs)
+    for receiver, result in zip(tensors_in([receivers]), tensors_in(args[:1]), strict=True):
+        receiver.copy_(result)
+    return receivers
+
+
+def reduction(policy: Policy, func: Any, args: Args, kwargs: Kwargs) -> Call:
+    """`to_float` for an op that can widen as it reads, which saves a float32 copy of its input."""
+    takes_dtype = len(args) in (1, 2) and kwargs.get("dtype") is None and kwargs.get("out") is None
+    if policy.by_lists and takes_dtype and not is_tracing():
+        operands = _operands(policy, args, kwargs)
+        if operands and operands[0].dtype is policy.dtype:
+            return func, args, {**kwargs, "dtype": float32}
+    return to_float(policy, func, args, kwargs)
+
+
+def activation(policy: Policy, func: Any, args: Args, kwargs: Kwargs) -> Call:
+    """`to_float`, except between a model's layers.
+
+    There the next product rounds the result anyway, to the very bits that the 16-bit kernel gives, and the
+    float32 copies would be the model's largest tensors.
+    """
+    return (func, args, kwargs) if current_scope().forwards else to_float(policy, func, args, kwargs)
+
+
+def contraction(policy: Policy, func: Any, args: Args, kwargs: Kwargs) -> Call:
+    """An einsum is a product only if it sums over an index that two operands share."""
+    if args and isinstance(args[0], str):
+        inputs, arrow, output = args[0].partition("->")
+        terms = inputs.split(",")
+        shared = [index for index in inputs if index not in ", " and sum(index in t for t in terms) > 1]
+        if all(index in output or (index == "." and not arrow) for index in shared):
+            return promote(policy, func, args, kwargs)
+    return to_half(policy, func, args, kwargs)
+
+
+def normalization(policy: Policy, func: Any, args: Args, kwargs: Kwargs) -> Call:
+    """Running statistics are written in place, so the other operands follow them."""
+    if not (args and _are_mixed(policy, _operands(policy, args, kwargs))):
+        return func, args, kwargs
+    statistics = tensors_in(args[1:3] if func.__module__ == "torch.nn.functional" else args[3:5])
+    if statistics and statistics[0].dtype is not float32:
+        return _convert(policy, _operands(policy, args, kwargs), statistics[0].dtype, func, args, kwargs)
+    rest, kwargs = map_arguments(functools.partial(cast_tensor, policy, float32), args[1:], kwargs)
+    return func, (args[0], *rest), kwargs
 
 
 def refuse_half(message: str) -> Rule:
-    def rule(policy: Policy, args: Args, kwargs: Kwargs) -> Call:
-        if policy.to_float and any(t.dtype is policy.dtype for t in _operands(policy, args[:1], {})):
+    def rule(policy: Policy, func: Any, args: Args, kwargs: Kwargs) -> Call:
+        if policy.by_lists and any(t.dtype is policy.dtype for t in _operands(policy, args[:1], {})):
             raise NotImplementedError(message)
-        return args, kwargs
+        return func, args, kwargs
 
     return rule
 
 
 def banned(message: str) -> Rule:
-    def rule(policy: Policy, args: Args, kwargs: Kwargs) -> Call:
-        strict = policy.to_float and not policy.allow_banned
+    def rule(policy: Policy, func: Any, args: Args, kwargs: Kwargs) -> Call:
+        strict = policy.by_lists and not policy.allow_banned
         if strict and any(operand.dtype is policy.dtype for operand in _operands(policy, args, kwargs)):
             raise NotImplementedError(message)
-        return to_float(policy, args, kwargs)
+        return to_float(policy, func, args, kwargs)
 
     return rule
 
@@ -72,54 +141,68 @@ def banned(message: str) -> Rule:
 def attention(*mask_positions: int) -> Rule:
     """`to_half`, but a mask's -1e9 must not become -inf: a fully masked row would turn into NaN."""
 
-    def rule(policy: Policy, args: Args, kwargs: Kwargs) -> Call:
-        if policy.to_half and _operands(policy, args, kwargs):
-            args = tuple(_fit_mask(policy, a) if i in mask_positions else a for i, a in enumerate(args))
-            kwargs = {k: _fit_mask(policy, v) if k.endswith("_mask") else v for k, v in kwargs.items()}
-        return to_half(policy, args, kwargs)
+    def rule(policy: Policy, func: Any, args: Args, kwargs: Kwargs) -> Call:
+        masks: dict[Any, Any] = {i: args[i] for i in mask_positions if i < len(args)}
+        masks |= {name: value for name, value in kwargs.items() if name.endswith("_mask")}
+        masks = {place: m for place, m in masks.items() if isinstance(m, Tensor) and m.is_floating_point()}
+        if not masks:
+            return to_half(policy, func, args, kwargs)
+        func, args, kwargs = to_half(policy, func, *_replaced(args, kwargs, dict.fromkeys(masks)))
+        query = args[0] if args else kwargs["query"]
+        fitted = {place: _fit_mask(mask, query.dtype) for place, mask in masks.items()}
+        return func, *_replaced(args, kwargs, fitted)
 
     return rule
 
 
-def _fit_mask(policy: Policy, mask: Any) -> Any:
-    if not isinstance(mask, Tensor) or mask.dtype is not torch.float32:
+def _replaced(args: Args, kwargs: Kwargs, values: dict[Any, Any]) -> tuple[Args, Kwargs]:
+    return (
+        tuple(values.get(index, arg) for index, arg in enumerate(args)),
+        {name: values.get(name, value) for name, value in kwargs.items()},
+    )
+
+
+def _fit_mask(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    if mask.dtype is dtype or type(mask).__module__ == "torch.nn.attention.bias":  # those hold no values
         return mask
-    lowest = torch.finfo(policy.dtype).min / 4  # room for a second mask and the scores
-    return torch.where(mask == -math.inf, mask, mask.clamp(min=lowest))
+    lowest = torch.finfo(dtype).min / 4  # room for a second mask and the scores
+    if torch.finfo(mask.dtype).min < lowest:
+        mask = torch.where(mask == -math.inf, mask, mask.clamp(min=lowest))
+    return mask.to(dtype)
 
 
 def filling(*positions: int, then: Rule | None = None) -> Rule:
     """`scores.masked_fill(mask, -1e9)` was written for float32 scores: saturate the values that are given."""
 
-    def rule(policy: Policy, args: Args, kwargs: Kwargs) -> Call:
+    def rule(policy: Policy, func: Any, args: Args, kwargs: Kwargs) -> Call:
         operands = [operand for operand in _operands(policy, args, kwargs) if operand.dim() > 0]
         if operands and kwargs.get("dtype") is None and all(t.dtype is policy.dtype for t in operands):
             limit = torch.finfo(policy.dtype).max
             args = tuple(_saturate(arg, limit) if i in positions else arg for i, arg in enumerate(args))
             kwargs = {name: _saturate(value, limit) for name, value in kwargs.items()}
-        return (args, kwargs) if then is None else then(policy, args, kwargs)
+        return (func, args, kwargs) if then is None else then(policy, func, args, kwargs)
 
     return rule
 
 
 def _saturate(value: Any, limit: float) -> Any:
     if isinstance(value, Tensor):
-        is_wide = value.dtype is torch.float32 and value.dim() == 0
+        is_wide = value.dtype is float32 and value.dim() == 0
         return torch.where(value.isinf(), value, value.clamp(-limit, limit)) if is_wide else value
     if isinstance(value, numbers.Real) and limit < abs(float(value)) < math.inf:
         return math.copysign(limit, float(value))
     return value
 
 
-def recurrent(policy: Policy, args: Args, kwargs: Kwargs) -> Call:
+def recurrent(policy: Policy, func: Any, args: Args, kwargs: Kwargs) -> Call:
     """cuDNN wants a layer's weights in one buffer, so weights that come in one are cast as one."""
-    if policy.to_half and not torch.compiler.is_compiling() and not torch.jit.is_tracing():
+    if policy.by_lists and not is_tracing():
         args = tuple(_cast_packed(policy, arg) if isinstance(arg, list) else arg for arg in args)
-    return to_half(policy, args, kwargs)
+    return to_half(policy, func, args, kwargs)
 
 
 def _cast_packed(policy: Policy, weights: list[Tensor]) -> list[Tensor]:
-    if any(type(w) is not torch.nn.Parameter or w.dtype is not torch.float32 for w in weights):
+    if any(type(w) is not nn.Parameter or w.dtype is not float32 for w in weights):
         return weights
     storage = weights[0].untyped_storage()
     if (
@@ -135,70 +218,100 @@ def _cast_packed(policy: Policy, weights: list[Tensor]) -> list[Tensor]:
     return [by_offset[weight.storage_offset()] for weight in weights]
 
 
-def tensors_in(values: Iterable[Any]) -> list[Tensor]:
-    """The tensors among an op's arguments, also those in lists."""
-    found = []
-    for value in values:
-        if isinstance(value, Tensor):
-            found.append(value)
-        elif isinstance(value, (list, tuple)):
-            found += tensors_in(value)
-    return found
+def as_autocast_would(policy: Policy, func: Any, args: Args, kwargs: Kwargs) -> Call:
+    """For an op outside aten that has told torch.autocast its precision."""
+    operands = _operands(policy, args, kwargs)
+    if not (policy.by_lists and operands):
+        return promote(policy, func, args, kwargs)
+    return functools.partial(_in_autocast, func, operands[0].device.type, policy.dtype), args, kwargs
 
 
-def map_tensors(function: Callable[[Tensor], Tensor], args: Args, kwargs: Kwargs) -> Call:
-    def visit(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return function(value)
-        if type(value) in (list, tuple):
-            return type(value)([visit(item) for item in value])
-        return value
+def _in_autocast(func: Any, device_type: str, dtype: torch.dtype, /, *args: Any, **kwargs: Any) -> Any:
+    with torch.autocast(device_type, dtype, cache_enabled=False):
+        return func(*args, **kwargs)
 
-    return visit(tuple(args)), {name: visit(value) for name, value in kwargs.items()}
+
+def _usual_case(policy: Policy, dtype: torch.dtype, args: Args, kwargs: Kwargs) -> Args | None:
+    """The cast arguments of nearly every product, in one pass; None for whatever needs a closer look."""
+    if (
+        (kwargs and tensors_in(kwargs.values()))
+        or policy.verbose
+        or not (policy.caching and cache.is_usable())
+    ):
+        return None
+    cast: list[Any] = []
+    latest = None
+    for arg in args:
+        kind = type(arg)
+        if kind is Tensor or kind is nn.Parameter:
+            if arg.dtype is not dtype:
+                if (
+                    arg.dtype is not float32
+                    or arg is latest
+                    or arg.layout is not torch.strided
+                    or ("cpu" if arg.is_cpu else "cuda" if arg.is_cuda else "") not in policy.device_types
+                ):
+                    return None
+                latest, arg = arg, arg.to(dtype) if kind is Tensor else cache.cast(arg, dtype)
+        elif isinstance(arg, Tensor) or (kind in (list, tuple) and arg and isinstance(arg[0], Tensor)):
+            return None
+        cast.append(arg)
+    return tuple(cast)
 
 
 def _operands(policy: Policy, args: Args, kwargs: Kwargs) -> list[Tensor]:
-    """The floating operands; none if the op runs on another device or in a type that is not the policy's."""
+    """The floating operands; none if the op is on another device, or in a type that is not the policy's."""
     operands = []
-    on_device = False
-    for tensor in tensors_in((*args, *kwargs.values())):
-        if tensor.dtype is torch.float32 or tensor.dtype is policy.dtype:
+    is_ours = False
+    for tensor in tensors_in((*args, *kwargs.values()) if kwargs else args):
+        dtype = tensor.dtype
+        if dtype is float32 or dtype is policy.dtype:
             operands.append(tensor)
-            on_device = on_device or ("cpu" if tensor.is_cpu else tensor.device.type) in policy.device_types
-        elif tensor.is_floating_point() and tensor.dim() > 0:
+            is_ours = is_ours or ("cpu" if tensor.is_cpu else tensor.device.type) in policy.device_types
+        elif dtype in HALF_DTYPES:
+            operands.append(tensor)
+        elif dtype.is_floating_point and tensor.dim() > 0:
             return []
-    return operands if on_device else []
+    return operands if is_ours else []
 
 
-def _convert(policy: Policy, operands: list[Tensor], dtype: torch.dtype, args: Args, kwargs: Kwargs) -> Call:
-    out = kwargs.get("out")
-    if out is not None:
-        if not isinstance(out, Tensor) or out.dtype not in (torch.float32, policy.dtype):
-            return args, kwargs
-        dtype = out.dtype
-    if all(operand.dtype is dtype for operand in operands):
-        return args, kwargs
-    # Attention picks its one-matmul path by `query is key`, so one tensor gets one cast.
-    done: list[tuple[Tensor, Tensor]] = []
-
-    def convert(tensor: Tensor) -> Tensor:
-        for source, result in done:
-            if source is tensor:
-                return result
-        done.append((tensor, cast_tensor(policy, tensor, dtype)))
-        return done[-1][1]
-
-    return map_tensors(convert, args, kwargs)
+def _are_mixed(policy: Policy, operands: list[Tensor]) -> bool:
+    """In a 16-bit model a float32 scalar counts for nothing, as in torch's own arithmetic."""
+    scalars_count = policy.by_lists or not policy.narrows
+    dtypes = [operand.dtype for operand in operands if scalars_count or operand.dim() > 0]
+    return any(dtype is not dtypes[0] for dtype in dtypes)
 
 
-def cast_tensor(policy: Policy, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """Between float32 and the policy's type; any other tensor comes back as it is."""
-    if tensor.dtype is dtype or (tensor.dtype is not torch.float32 and tensor.dtype is not policy.dtype):
+def _convert(
+    policy: Policy, operands: list[Tensor], dtype: torch.dtype, func: Any, args: Args, kwargs: Kwargs
+) -> Call:
+    if (out := kwargs.get("out")) is not None:
+        if not isinstance(out, Tensor) or out.dtype not in (float32, policy.dtype):
+            return func, args, kwargs
+        dtype = float32 if out.dtype is float32 else dtype
+    for operand in operands:
+        if operand.dtype is not dtype:
+            if out is not None and out.dtype is not dtype:
+                func = functools.partial(_into, func, out)
+                kwargs = {name: value for name, value in kwargs.items() if name != "out"}
+            return func, *map_arguments(functools.partial(cast_tensor, policy, dtype), args, kwargs)
+    return func, args, kwargs
+
+
+def _into(func: Any, out: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+    result = func(*args, **kwargs)
+    return (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
+
+
+def cast_tensor(policy: Policy, dtype: torch.dtype, tensor: Tensor) -> Tensor:
+    """Between float32 and 16 bits; any other tensor comes back as it is."""
+    if tensor.dtype is dtype or (tensor.dtype is not float32 and tensor.dtype not in HALF_DTYPES):
         return tensor
-    if policy.verbose and not torch.compiler.is_compiling():
+    if policy.verbose and not torch.compiler.is_dynamo_compiling():
         print(f"amp: {tensor.dtype} -> {dtype} for a tensor of shape {tuple(tensor.shape)}")
-    if policy.caching and dtype is policy.dtype:
-        return cache.cast(tensor, dtype)
+    if policy.caching and dtype is policy.dtype and cache.is_usable():  # noqa: SIM102
+        if type(tensor) is nn.Parameter and tensor.layout is torch.strided:
+            return cache.cast(tensor, dtype)
     return tensor.to(dtype)
 
 

@@ -11,98 +11,103 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from apex import _torch_private
 from apex.amp import lists
-from apex.amp.casting import rules as casts
+from apex.amp.casting import rules
 from apex.amp.casting.rules import Rule
+from apex.amp.state import process
 
 _LISTS = (lists.other_overrides, lists.tensor_overrides, lists.torch_overrides, lists.functional_overrides)
 # For a name in two lists of a module, the later one here wins.
 _RULE_OF_LIST: dict[str, Rule] = {
-    "SEQUENCE_CASTS": casts.promote,
-    "CASTS": casts.promote,
-    "FP32_FUNCS": casts.to_float,
-    "FP16_FUNCS": casts.to_half,
+    "SEQUENCE_CASTS": rules.promote,
+    "CASTS": rules.promote,
+    "FP32_FUNCS": rules.to_float,
+    "FP16_FUNCS": rules.to_half,
 }
+_REDUCTIONS = [getattr(owner, name) for owner in (F, torch, Tensor) for name in ("softmax", "log_softmax")]
+_REDUCTIONS += [torch.sum, Tensor.sum]
 # Ops that need more than their list's plain rule.
-_REFINED: dict[tuple[Callable[..., Any], Rule], Rule] = {
-    (F.scaled_dot_product_attention, casts.to_half): casts.attention(3),
-    (F.multi_head_attention_forward, casts.to_half): casts.attention(14, 16),
-    (torch.where, casts.promote): casts.filling(1, 2, then=casts.promote),
-    (Tensor.where, casts.promote): casts.filling(2, then=casts.promote),
+_REFINED: dict[tuple[Any, Rule], Rule] = {
+    (F.scaled_dot_product_attention, rules.to_half): rules.attention(3),
+    (F.multi_head_attention_forward, rules.to_half): rules.attention(14, 16),
+    (torch.einsum, rules.to_half): rules.contraction,
     **{
-        (op, casts.to_half): casts.recurrent for op in (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
+        (op, rules.to_half): rules.recurrent for op in (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
     },
-    **{(getattr(Tensor, name), casts.promote): casts.to_receiver for name in casts.WRITING_OPERATORS},
-    (Tensor.__setitem__, casts.promote): casts.filling(2, then=casts.to_receiver),
+    **{(op, rules.to_float): rules.reduction for op in _REDUCTIONS},
+    (torch.where, rules.promote): rules.filling(1, 2, then=rules.promote),
+    (Tensor.where, rules.promote): rules.filling(2, then=rules.promote),
+    **{(getattr(Tensor, name), rules.promote): rules.in_place for name in rules.WRITING_OPERATORS},
+    (Tensor.__setitem__, rules.promote): rules.filling(2, then=rules.to_receiver),
 }
-_FILLS = {
+_ONLY_STORE = ("index_copy", "masked_scatter", "scatter")
+NORMALIZATIONS = (F.batch_norm, F.instance_norm, torch.batch_norm, torch.instance_norm)
+_UNLISTED = {
+    **dict.fromkeys(NORMALIZATIONS, rules.normalization),
     **dict.fromkeys(
-        (torch.masked_fill, Tensor.masked_fill, Tensor.masked_fill_, Tensor.new_full), casts.filling(2)
+        (torch.masked_fill, Tensor.masked_fill, Tensor.masked_fill_, Tensor.new_full), rules.filling(2)
     ),
     **dict.fromkeys(
-        (torch.full_like, Tensor.fill_, torch.clamp, Tensor.clamp, Tensor.clamp_), casts.filling(1, 2)
+        (torch.full_like, Tensor.fill_, torch.clamp, Tensor.clamp, Tensor.clamp_), rules.filling(1, 2)
     ),
 }
 
 
-class RuleTable:
-    def __init__(self) -> None:
-        self.by_function: dict[Any, Rule] = {}
-        self.rules: list[Rule] = []
-        self.registered: dict[Any, Rule] = {}
-        self.revision = 0  # compiled code is guarded on this
-        self._listed: dict[Any, Rule] = {}
+def read_lists() -> None:
+    merged = dict(_listed_rules()) | process.registered_rules
+    if merged != process.rules:
+        process.rules = merged
+        process.distinct_rules = list(dict.fromkeys([*merged.values(), rules.as_autocast_would]))
+        process.rules_revision += 1
+        process.routes.clear()
 
-    def read_lists(self) -> None:
-        self._listed = dict(_listed_rules())
-        self._merge()
 
-    def register(self, function: Callable[..., Any], rule: Rule) -> None:
-        self.registered[function] = _REFINED.get((function, rule), rule)
-        self._merge()
+def register(function: Callable[..., Any], rule: Rule) -> None:
+    process.registered_rules[function] = _REFINED.get((function, rule), rule)
+    read_lists()
 
-    def drop_registered(self) -> None:
-        self.registered.clear()
-        self._merge()
 
-    def _merge(self) -> None:
-        merged = self._listed | self.registered
-        if merged != self.by_function:
-            self.by_function = merged
-            self.rules = list(dict.fromkeys(merged.values()))
-            self.revision += 1
+def rule_of(function: Any) -> Rule | None:
+    if function not in process.rules and isinstance(function, _torch_private.REGISTERED_OPS):
+        declares = any(_torch_private.has_autocast_rule(function, device) for device in ("cpu", "cuda"))
+        return rules.as_autocast_would if declares else None
+    return process.rules.get(function)
 
 
 def _listed_rules() -> Iterator[tuple[Any, Rule]]:
-    yield from _FILLS.items()
+    yield from _UNLISTED.items()
     for overrides in _LISTS:
         for list_name, rule in _RULE_OF_LIST.items():
             for name in getattr(overrides, list_name, ()):
-                if (function := _look_up(overrides.MODULE, name)) is not None:
-                    yield function, _REFINED.get((function, rule), rule)
-                    if name.startswith("__") and hasattr(
-                        operator, name
-                    ):  # as a strict torch.export spells it
-                        yield getattr(operator, name), _REFINED.get((function, rule), rule)
-                if overrides.MODULE is not F and (in_place := _look_up(overrides.MODULE, f"{name}_")):
-                    yield in_place, _refuse_in_place(name) if rule is casts.to_float else casts.to_receiver
+                yield from _spellings(overrides.MODULE, name, rule)
         for name, message in getattr(overrides, "BANNED_FUNCS", ()):
             yield getattr(overrides.MODULE, name), _banned(message)
+
+
+def _spellings(module: Any, name: str, rule: Rule) -> Iterator[tuple[Any, Rule]]:
+    if (function := _look_up(module, name)) is not None:
+        refined = _REFINED.get((function, rule), rule)
+        yield function, rules.activation if (function, rule) == (F.gelu, rules.to_float) else refined
+        if name.startswith("__") and hasattr(operator, name):  # as a strict torch.export spells it
+            yield getattr(operator, name), refined
+    if module is not F and (in_place := _look_up(module, f"{name}_")):
+        if rule is rules.to_float:
+            yield in_place, _refuse_in_place(name)
+        else:
+            yield in_place, rules.to_receiver if name in _ONLY_STORE else rules.in_place
 
 
 def _look_up(module: Any, dotted_name: str) -> Any:
     return functools.reduce(lambda owner, name: getattr(owner, name, None), dotted_name.split("."), module)
 
 
-_banned = functools.cache(casts.banned)
+_banned = functools.cache(rules.banned)
 
 
 @functools.cache
 def _refuse_in_place(name: str) -> Rule:
-    return casts.refuse_half(
+    return rules.refuse_half(
         f"{name}_ cannot work in place on a 16-bit tensor under amp, because {name} needs float32. "
         f"Write x = x.{name}(...) instead."
     )
-
-
-table = RuleTable()

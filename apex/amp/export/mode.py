@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import sys
 from collections.abc import Iterable, Iterator
 
 from torch import nn
 
 from apex.amp.export import precision as precisions
-from apex.amp.export import reach, watcher, wrappers
+from apex.amp.export import watcher
 from apex.amp.export.captured import CapturedTensor, summary
-from apex.amp.export.snapshots import RandomState, TrainingFlags
-from apex.amp.masters import show_handed_out_edits
-from apex.amp.state import process, thread, warn
+from apex.amp.export.snapshots import RandomState
+from apex.amp.state import thread, warn
 
 ModulesOrClasses = Iterable[nn.Module | type[nn.Module]] | nn.Module | type[nn.Module]
 
@@ -41,6 +39,8 @@ def export_mode(
     A tensor that requires grad, and that the tracer cannot see, becomes a constant. `export.captured` lists
     each, and one warning sums them up at the end; with `strict=True` a RuntimeError does.
 
+    If the example overflows in float16, a warning at the end names the module.
+
     Whatever tracing changes (buffers, attributes, random state) is restored. Training inside persists.
     """
     precisions.check_precision(precision)
@@ -51,22 +51,23 @@ def export_mode(
 
 @contextlib.contextmanager
 def _export_mode(precision: str | None, kept: precisions.Kept, strict: bool) -> Iterator[Export]:
-    show_handed_out_edits()
-    # Some repairs have to precede the tracer, which is the first to say what model it is about.
-    models = list(dict.fromkeys([*reach.models_near(sys._getframe(2)), *process.models]))
-    listener = watcher.Listener(TrainingFlags(models))
-    is_outermost = not thread.exporting
-    random_state = RandomState()
-    try:
-        with contextlib.ExitStack() as undo:
-            undo.enter_context(watcher.watching(listener))
-            undo.enter_context(precisions.applied(precision, kept, models))
-            wrappers.complete_frozen_modules(models, undo)
-            undo.callback(watcher.end_trace)
-            yield Export(listener.captured)
-    finally:
-        if listener.traced and not listener.trained:  # example inputs drawn in the block count as tracing
-            random_state.restore()
+    listener, is_outermost, random_state = watcher.Listener(), thread.export is None, RandomState()
+    with watcher.watching(listener) as watching:
+        try:
+            with precisions.applied(precision, kept, watching.is_in_tracer):
+                try:
+                    yield Export(listener.captured)
+                finally:
+                    watching.end_trace()
+                watching.listen_for_tracers(False)
+                overflows = [example.overflow_message() for example in listener.examples]
+                watching.listen_for_tracers(True)
+        finally:
+            # Example inputs that were drawn in the block count as tracing.
+            if listener.traced and not (listener.trained or watching.shares_random_state):
+                random_state.restore()
+    for message in dict.fromkeys(filter(None, overflows)):
+        warn(message)
     if listener.captured and strict:
         raise RuntimeError(summary(listener.captured))
     if listener.captured and is_outermost:

@@ -4,31 +4,33 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import re
-import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from apex import _torch_private
-from apex._nested import map_nested
-from apex._tracing import is_symbolic_tracing
+from apex._nested import map_arguments, map_nested, tensors_in
+from apex._tracing import is_symbolic_tracing, is_tracing
 from apex.amp import forward, wrap
-from apex.amp.casting import cache
-from apex.amp.casting import policy as scope
-from apex.amp.casting import rules as casts
-from apex.amp.casting.callsite import intercepted_frame, relay_from
-from apex.amp.casting.table import table
-from apex.amp.export.weights import fp32_weights
-from apex.amp.handle import default_device_type
+from apex.amp.casting import policy as policies
+from apex.amp.casting import rules, table
+from apex.amp.casting.cache import with_values
+from apex.amp.casting.callsite import call_from, intercepted_frame
+from apex.amp.casting.policy import Policy
 from apex.amp.levels import HALF_DTYPES
-from apex.amp.state import Policy, half_dtype_of, process, thread
+from apex.amp.stand_ins import StandIns, standing_in
+from apex.amp.state import process, thread
+from apex.optimizers.masters import Master, current_values
 
 PRECISIONS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 _HALF_TYPE_NAME = re.compile("HalfTensor|BFloat16Tensor")
+_GET_DTYPE = Tensor.dtype.__get__  # type: ignore[attr-defined]
 _READS_NO_VALUES = frozenset(
     ("__get__", "__set__", "__len__", "size", "dim", "numel", "stride", "data_ptr", "untyped_storage")
 )
@@ -44,17 +46,6 @@ class Kept:
 
     def includes(self, module: nn.Module) -> bool:
         return isinstance(module, self.classes) or module in self.modules
-
-
-class _Scope(threading.local):
-    def __init__(self) -> None:
-        self.kept = Kept()
-        self.kept_weights: frozenset[Tensor] = frozenset()
-        self.in_modules = 0
-        self.in_kept_modules = 0
-
-
-_scope = _Scope()
 
 
 def check_precision(precision: object) -> None:
@@ -75,126 +66,166 @@ def parse_kept(keep_fp32: Any) -> Kept:
     return Kept(frozenset(modules), tuple(item for item in items if isinstance(item, type)))
 
 
+class PrecisionMode(TorchFunctionMode):
+    """Gives a model's ops its master weights. Where float32 is asked for, it also overrules the model's own
+    `.half()` calls and autocast blocks. It holds the state, which thus reaches autograd's workers.
+    """
+
+    stand_ins: StandIns
+
+    def __init__(self) -> None:
+        self.precision: str | None = None
+        self.kept = Kept()
+        self.kept_weights: frozenset[int] = frozenset()
+        self.in_modules = self.in_kept_modules = 0
+        self._masters: dict[Tensor, Master | None] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, rules.op_name(func)
+        if is_dynamo_compiling():
+            wants_float32 = self.in_kept_modules > 0 or self.precision == "fp32"
+            if wants_float32 and name not in _READS_NO_VALUES:
+                return _in_float32(_call, func, name, args, kwargs)
+            return func(*args, **kwargs)
+        call = functools.partial(call_from, intercepted_frame())
+        if func in wrap.BACKWARD_CALLS:
+            with self:  # checkpoints recompute in there
+                return call(wrap.run_backward, (func, *args), kwargs)
+        recomputing = _torch_private.backward_pass_id() != -1 and torch.is_grad_enabled()
+        if not (self.in_modules or thread.forwards or recomputing or torch.jit.is_tracing()):
+            return call(func, args, kwargs)
+        is_kept = self.in_kept_modules > 0 or (
+            bool(self.kept_weights) and any(id(t) in self.kept_weights for t in tensors_in(args))
+        )
+        if name in _READS_NO_VALUES:
+            is_widened = func == _GET_DTYPE and (self.precision or is_kept) and self._is_cast(args[0])
+            return torch.float32 if is_widened else call(func, args, kwargs)
+        if (self.precision or is_kept) and not rules.writes_in_place(name):
+            args, kwargs = map_arguments(self._from_master, args, kwargs)
+        if not (is_kept or self.precision == "fp32"):
+            return call(func, args, kwargs)
+        with policies.disable_casts():
+            return _in_float32(call, func, name, args, kwargs)
+
+    def _is_cast(self, tensor: Tensor) -> bool:
+        """Whether it is a weight that `initialize` made 16-bit. Tracers get stand-ins for those."""
+        with _torch_private.without_function_modes():
+            if type(tensor) is not nn.Parameter or tensor.dtype not in HALF_DTYPES or is_tracing():
+                return False
+            if tensor not in self._masters:
+                for module, hook in list(process.cast_modules.items()):
+                    self._masters |= dict.fromkeys(module.parameters(recurse=False)) | hook.masters
+            return tensor in self._masters
+
+    def _from_master(self, tensor: Tensor) -> Tensor:
+        if not self._is_cast(tensor):
+            return tensor
+        with _torch_private.without_function_modes():
+            if (master := self._masters[tensor]) is None:
+                return tensor.float()
+            if master.is_bound and not process.ddps:  # whose buckets are 16-bit
+                tensor.grad_dtype = None  # so that autograd does not round the gradient
+            return with_values(tensor, current_values(master))
+
+    def before_module(self, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        if is_symbolic_tracing():
+            return args
+        if not is_dynamo_compiling():  # it refuses side effects in the branches of torch.cond
+            self.in_modules += 1
+        if self.kept.includes(module):
+            self.in_kept_modules += 1
+            thread.disabled += 1
+        if self.in_kept_modules > 0:
+            return map_nested(args, forward.upcast)
+        if not is_dynamo_compiling():
+            # A parent may use a child's weights without calling it, as attention does with `out_proj`.
+            kept_children = filter(self.kept.includes, module.children())
+            self.kept_weights |= {id(weight) for child in kept_children for weight in child.parameters()}
+        if isinstance(module, torch.jit.ScriptModule) and self.in_modules == 1:
+            return args  # what has just been traced, which has its own casts
+        return forward.upcast_inputs(module, args) if forward.rejects_other_dtypes(module) else args
+
+    def after_module(self, module: nn.Module) -> None:
+        if not is_dynamo_compiling() and self.in_modules > 0:
+            self.in_modules -= 1
+            if self.in_modules == 0 and self.stand_ins.are_eager:
+                self.stand_ins.forget()
+        if self.in_kept_modules > 0 and self.kept.includes(module):
+            self.in_kept_modules -= 1
+            thread.disabled -= 1
+
+    def wants_stand_ins(self, is_traced: Callable[[], bool], module: nn.Module) -> bool:
+        """For tracers, and for TorchScript code, which sees no mode."""
+        self.stand_ins.are_eager = not is_traced()
+        if self.stand_ins.are_eager and not (self.in_modules and isinstance(module, torch.jit.ScriptModule)):
+            return False
+        if self.precision is not None or self.kept.includes(module):
+            return True
+        holders = (m for m in list(process.cast_modules) if isinstance(m, self.kept.classes))
+        return any(module is part for holder in holders for part in holder.modules())
+
+
+def running_mode() -> PrecisionMode | None:
+    if thread.precision is not None or is_dynamo_compiling() or _torch_private.backward_pass_id() == -1:
+        return thread.precision
+    return next((mode for mode in _torch_private.function_modes() if isinstance(mode, PrecisionMode)), None)
+
+
 @contextlib.contextmanager
-def applied(precision: str | None, kept: Kept, candidates: list[nn.Module]) -> Iterator[None]:
+def applied(precision: str | None, kept: Kept, is_traced: Callable[[], bool]) -> Iterator[None]:
     if precision is None and not kept:
         yield
         return
-    earlier = thread.export_precision, thread.export_policy, thread.disabled, thread.outer_autocasts
-    earlier_scope = dict(vars(_scope))
-    models = [part for model in candidates for part in model.modules() if forward.model_forward(part)]
     with contextlib.ExitStack() as undo:
-        if precision is None:
-            undo.enter_context(fp32_weights(models, kept.includes))
-        else:
-            undo.enter_context(fp32_weights(models))
-        undo.callback(vars(_scope).update, earlier_scope)
-        undo.callback(_restore_thread, *earlier)
-        _scope.kept = Kept(kept.modules | _scope.kept.modules, kept.classes + _scope.kept.classes)
+        if (mode := thread.precision) is None:
+            mode = thread.precision = undo.enter_context(PrecisionMode())
+            undo.callback(setattr, thread, "precision", None)
+            wanted = functools.partial(mode.wants_stand_ins, is_traced)
+            mode.stand_ins = undo.enter_context(standing_in(process.cast_modules, wanted))
+        undo.callback(vars(mode).update, dict(vars(mode)))
+        undo.callback(_restore_thread, thread.disabled, thread.outer_autocasts)
+        mode.kept = Kept(kept.modules | mode.kept.modules, kept.classes + mode.kept.classes)
         if precision is not None:
-            thread.export_precision, thread.export_policy = precision, _o1_policy(precision)
-            scope.note_model_entry()
-        elif thread.export_precision is None and process.policy is None:
-            thread.export_policy = _policy_for_cast_models(models)
-        if thread.export_policy is not None:
-            if process.policy is None:
-                table.read_lists()
-            wrap.install()
-        if not any(isinstance(mode, _Float32Mode) for mode in _torch_private.function_modes()):
-            undo.enter_context(_Float32Mode())
+            mode.precision = precision
+            undo.enter_context(policies.overruled_by(_o1_policy(precision)))
+            policies.note_model_entry()
+        elif mode.precision is None and policies.configured_policy() is None:
+            # At O2 nothing is cast, but a kept module hands float32 to 16-bit code.
+            dtypes = (p.dtype for m in list(process.cast_modules) for p in m.parameters(recurse=False))
+            dtype = next((dtype for dtype in dtypes if dtype in HALF_DTYPES), torch.float16)
+            undo.enter_context(policies.overruled_by(Policy.for_cast_model(dtype)))
+        if process.policy is None:
+            table.read_lists()
+        wrap.install()
         yield
 
 
-def _restore_thread(precision: str | None, policy: Policy | None, disabled: int, autocasts: int) -> None:
-    thread.export_precision, thread.export_policy = precision, policy
-    thread.disabled, thread.outer_autocasts = disabled, autocasts
-    if process.policy is None and policy is None:
-        wrap.uninstall()
-        cache.clear_cache()
-
-
-def _every_device_type() -> tuple[str, ...]:
-    return tuple(sorted({"cpu", default_device_type(), *getattr(process.policy, "device_types", ())}))
+def _restore_thread(disabled: int, outer_autocasts: int) -> None:
+    thread.disabled, thread.outer_autocasts = disabled, outer_autocasts
 
 
 def _o1_policy(precision: str) -> Policy | None:
-    return None if precision == "fp32" else Policy(PRECISIONS[precision], _every_device_type())
-
-
-def _policy_for_cast_models(models: list[nn.Module]) -> Policy:
-    """At O2 nothing is cast, but a kept module hands float32 to 16-bit code."""
-    dtype = next(filter(None, map(half_dtype_of, models)), torch.float16)
-    return Policy(dtype, _every_device_type()).promoting_only
+    if precision == "fp32":
+        return None
+    devices = {"cpu", policies.default_device_type(), *getattr(process.policy, "device_types", ())}
+    return Policy(PRECISIONS[precision], tuple(sorted(devices)), caching=False)
 
 
 def refuse_kept_modules(tracer: str, way_out: str) -> None:
-    if _scope.kept:
+    if thread.precision is not None and thread.precision.kept:
         raise NotImplementedError(
             f"keep_fp32 does not work with {tracer}, which casts after dissolving the modules. {way_out}"
         )
 
 
-def before_module(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
-    if (thread.export_precision is None and not _scope.kept) or is_symbolic_tracing():
-        return None
-    _scope.in_modules += 1
-    if _scope.kept.includes(module):
-        _scope.in_kept_modules += 1
-        thread.disabled += 1
-    if _scope.in_kept_modules > 0:
-        return map_nested(args, _upcast)
-    if not torch.compiler.is_dynamo_compiling():
-        # A parent may use a child's weights without calling it, as attention does with `out_proj`.
-        kept_children = filter(_scope.kept.includes, module.children())
-        _scope.kept_weights |= {weight for child in kept_children for weight in child.parameters()}
-    if isinstance(module, torch.jit.ScriptModule) and _scope.in_modules == 1:
-        return None  # what has just been traced, which has its own casts
-    policy = thread.export_policy
-    if policy is not None and not policy.to_half and _has_own_weights_in(module, policy.dtype):
-        return map_nested(args, lambda tensor: casts.cast_tensor(policy, tensor, policy.dtype))
-    return forward.upcast_inputs(module, args) if forward.rejects_half_input(module) else None
+def widened(args: Any, kwargs: Any, written: int = 0) -> tuple[Any, Any]:
+    """An op's 16-bit tensors and dtypes in float32, but for the first `written` arguments."""
 
+    def wide(value: Any) -> Any:
+        return torch.float32 if isinstance(value, torch.dtype) and value in HALF_DTYPES else value
 
-def after_module(module: nn.Module) -> None:
-    if _scope.in_modules > 0:
-        _scope.in_modules -= 1
-        if _scope.in_kept_modules > 0 and _scope.kept.includes(module):
-            _scope.in_kept_modules -= 1
-            thread.disabled -= 1
-
-
-def _has_own_weights_in(module: nn.Module, dtype: torch.dtype) -> bool:
-    recurse = isinstance(module, torch.jit.ScriptModule)
-    return not isinstance(module, _torch_private.BatchNorm) and any(
-        parameter.dtype is dtype for parameter in module.parameters(recurse)
-    )
-
-
-def _upcast(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.dtype in HALF_DTYPES else tensor
-
-
-def _wide(value: Any) -> Any:
-    return torch.float32 if isinstance(value, torch.dtype) and value in HALF_DTYPES else value
-
-
-class _Float32Mode(TorchFunctionMode):
-    """Where float32 is asked for, also overrules the model's own `.half()` calls and autocast blocks."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        under_dynamo = torch.compiler.is_dynamo_compiling()
-        call = _call if under_dynamo else relay_from(intercepted_frame())
-        in_model = under_dynamo or _scope.in_modules > 0 or torch.jit.is_tracing()
-        name = casts.op_name(func)
-        if name in _READS_NO_VALUES:
-            return call(func, args, kwargs)
-        if _scope.in_kept_modules > 0 or (in_model and thread.export_precision == "fp32"):
-            return _in_float32(call, func, name, args, kwargs)
-        if under_dynamo or _scope.kept_weights.isdisjoint(casts.tensors_in((*args, *kwargs.values()))):
-            return call(func, args, kwargs)
-        with scope.disable_casts():
-            return _in_float32(call, func, name, args, kwargs)
+    rest, kwargs = map_arguments(forward.upcast, args[written:], kwargs)
+    return (*args[:written], *[wide(arg) for arg in rest]), {k: wide(v) for k, v in kwargs.items()}
 
 
 def _in_float32(call: Any, func: Any, name: str, args: Any, kwargs: Any) -> Any:
@@ -202,9 +233,7 @@ def _in_float32(call: Any, func: Any, name: str, args: Any, kwargs: Any) -> Any:
         return call(func, args, kwargs)  # it reads the same bits anew, so another dtype gives other numbers
     if name in ("half", "bfloat16") or (name == "type" and _HALF_TYPE_NAME.search(str(args[1:]))):
         func, args = Tensor.float, args[:1]
-    receiver = args[:1] if casts.writes_in_place(name) else ()
-    rest, kwargs = casts.map_tensors(_upcast, args[len(receiver) :], kwargs)
-    args, kwargs = (*receiver, *[_wide(arg) for arg in rest]), {k: _wide(v) for k, v in kwargs.items()}
+    args, kwargs = widened(args, kwargs, written=int(rules.writes_in_place(name)))
     for device_type in ("cpu", "cuda"):
         if torch.is_autocast_enabled(device_type):
             with torch.autocast(device_type, enabled=False):

@@ -16,6 +16,7 @@ from apex import _torch_private
 
 _ATOMS = (str, bytes, int, float, complex, bool, type(None), CodeType, FrameType)
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
+_MOST_LINKS = 32
 _MOST_ITEMS = 5_000  # of one container, so that a data set does not use up the search
 _NOT_THE_USERS = ("torch", "apex", "builtins", "numpy", "typing", "collections", "functools", "_pytest")
 
@@ -46,7 +47,6 @@ def search(
     names: frozenset[str],
     budget: int,
     seen: set[int],
-    most_links: int = 32,
     stop_at: type = Tensor,
 ) -> Iterator[Step]:
     """Breadth first, each object once, through at most `budget` links. It runs none of the objects' code.
@@ -60,7 +60,7 @@ def search(
             continue
         seen.add(id(step.value))
         yield step
-        if depth < most_links and budget > 0 and not issubclass(type(step.value), (Tensor, stop_at)):
+        if depth < _MOST_LINKS and budget > 0 and not issubclass(type(step.value), (Tensor, stop_at)):
             links = list(itertools.islice(_links(step, names), min(budget, _MOST_ITEMS)))
             budget -= len(links)
             queue.extend((link, depth + 1) for link in links if not issubclass(type(link.value), _ATOMS))
@@ -142,20 +142,3 @@ def variables(frame: FrameType) -> tuple[list[tuple[str, Any]], list[tuple[str, 
     outer = [(name, local.pop(name)) for name in given if name in local]
     outer += [(name, frame.f_globals[name]) for name in code.co_names if name in frame.f_globals]
     return outer, [] if frame.f_locals is frame.f_globals else list(local.items())
-
-
-def models_near(frame: FrameType | None) -> list[nn.Module]:
-    """The models that the code in and around `frame` holds, directly or a few links away."""
-    models: list[nn.Module] = []
-    seen: set[int] = set()
-    for _ in range(3):
-        if frame is None:
-            break
-        outer, local = variables(frame)
-        for step in search([*local, *outer], frozenset(frame.f_code.co_names), 300, seen, 2, nn.Module):
-            if issubclass(type(step.value), nn.Module) and "_modules" in vars(step.value):
-                models.append(step.value)
-        frame = frame.f_back
-        while frame is not None and frame.f_globals.get("__name__") == "contextlib":
-            frame = frame.f_back
-    return models

@@ -51,16 +51,23 @@ class RandomState:
 class _Attributes:
     """One of a module's dicts. The user may have written to it since the trace, and that has to stay."""
 
-    def __init__(self, live: dict[str, Any]) -> None:
-        self.live = live
-        self.before = self.after = dict(live)
+    def __init__(self, module: nn.Module, slot: str | None) -> None:
+        self.module, self.slot = module, slot
+        self.before = self.after = self.now()
+
+    @property
+    def live(self) -> dict[str, Any]:
+        return vars(self.module) if self.slot is None else vars(self.module)[self.slot]
+
+    def now(self) -> dict[str, Any]:
+        return dict(dict.items(self.live))  # the real tensors, whatever stands in for them
 
     def restore(self) -> None:
         # Exporters switch to eval before they are first seen, so the saved flag is theirs.
-        for name in (self.before.keys() | self.after.keys()) - {"training"}:
-            if self.live.get(name, _ABSENT) is self.after.get(name, _ABSENT):
+        for name in (self.before.keys() | self.after.keys()) - {"training", *_torch_private.SLOTS}:
+            if dict.get(self.live, name, _ABSENT) is self.after.get(name, _ABSENT):
                 if name in self.before:
-                    self.live[name] = self.before[name]
+                    dict.__setitem__(self.live, name, self.before[name])
                 elif not name.startswith(_ADDED_BY_FX):
                     del self.live[name]
 
@@ -81,8 +88,8 @@ class ModuleStates:
             tensors = [tensor for _, tensor in own_tensors(module)]
             if module in self._attributes or any(map(nn.parameter.is_lazy, tensors)):
                 continue
-            slots = vars(module), _torch_private.own_parameters(module), _torch_private.own_buffers(module)
-            self._attributes[module] = [_Attributes(live) for live in slots if isinstance(live, dict)]
+            slots = (slot for slot in _torch_private.SLOTS[:2] if isinstance(vars(module).get(slot), dict))
+            self._attributes[module] = [_Attributes(module, slot) for slot in (None, *slots)]
             for value in (*tensors, *vars(module).values()):
                 self.add_value(value)
 
@@ -102,13 +109,18 @@ class ModuleStates:
         """Take what these modules (None: all) hold now as the tracer's doing."""
         for module in self._attributes if modules is None else modules:
             for attributes in self._attributes.get(module, ()):
-                attributes.after = dict(attributes.live)
+                attributes.after = attributes.now()
 
     def before_write(self, written: Tensor) -> None:
         if type(written) in (Tensor, nn.Parameter) and _is_ordinary(written):
             for tensor in self._uncopied.pop(written.untyped_storage(), ()):
                 memory = self._values[tensor][0]
                 self._values[tensor] = memory, memory.clone()
+
+    def undo_all(self) -> None:
+        with _torch_private.unobserved():
+            self.note_changes(None)
+            self.restore()
 
     def restore(self) -> None:
         for of_module in self._attributes.values():
@@ -134,13 +146,16 @@ def _is_ordinary(tensor: Tensor) -> bool:
 class TrainingFlags:
     """Some exporters end with `model.train(was_training)`, which thaws the parts that were in eval mode."""
 
-    def __init__(self, models: list[nn.Module]) -> None:
-        flags = ({m: m.training for m in model.modules() if hasattr(m, "training")} for model in models)
-        self._mixed = [of_model for of_model in flags if len(set(of_model.values())) > 1]
+    def __init__(self) -> None:
+        self._flags: dict[nn.Module, bool] = {}
 
-    def restore(self) -> None:
-        for flags in self._mixed:
-            root_flag = next(iter(flags.values()))
+    def note(self, models: Iterable[nn.Module]) -> None:
+        self._flags |= {m: m.training for model in models for m in model.modules() if hasattr(m, "training")}
+
+    def restore(self, models: Iterable[nn.Module]) -> None:
+        for model in models:
+            flags = {module: self._flags[module] for module in model.modules() if module in self._flags}
+            root_flag = next(iter(flags.values()), None)
             if all(module.training == root_flag for module in flags):
                 for module, flag in flags.items():
                     module.training = flag

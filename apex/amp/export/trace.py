@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from types import FrameType, MethodType
 from typing import Any
 
@@ -15,6 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from apex import _torch_private
+from apex._torch_private import unobserved
+from apex._tracing import is_exporting
 from apex.amp.casting.callsite import is_relay
 from apex.amp.export.captured import CapturedTensor, Namer
 from apex.amp.export.snapshots import ModuleStates, RandomState
@@ -51,15 +52,8 @@ def running_tracer() -> FrameType | None:
     return found
 
 
-@contextlib.contextmanager
-def unobserved() -> Iterator[None]:
-    """For our own work on tensors, which belongs in no graph."""
-    with (
-        _torch_private.without_function_modes(),
-        _torch_private.without_dispatch_modes(),
-        _torch_private.jit_tracing_paused(),
-    ):
-        yield
+def is_given_a_model(frame: FrameType) -> bool:
+    return _is_tracer(frame.f_code.co_filename) and any(_modules_given_to(frame))
 
 
 class Trace:
@@ -69,6 +63,7 @@ class Trace:
         self.frame, self._report = frame, report
         self._namer = Namer()
         self.resets_training_flags = frame.f_code.co_filename.startswith(_SWITCH_TO_EVAL)
+        self.is_for_onnx = frame.f_code.co_filename.startswith(_SWITCH_TO_EVAL[0])
         self._constants: dict[Tensor, Tensor] = {}
         self._unreported: dict[Tensor, Any] = {}  # constants made ahead of use, with their graph values
         self._model_has_run = False  # since the latest look at Python's and numpy's generators
@@ -76,8 +71,8 @@ class Trace:
         with unobserved():
             self._random, self._latest_random = RandomState(), RandomState()
             self._traced, owners = _modules_given_to(frame)
-        self._roots = [*self._traced, *owners]
-        for module in self._roots:
+        self.roots = [*self._traced, *owners]
+        for module in self.roots:
             self.save(module)
 
     def is_running(self) -> bool:
@@ -94,14 +89,22 @@ class Trace:
             self.frame.f_locals.get("strict")
         )
 
+    def call_on_real_tensors(self) -> tuple[nn.Module, Any, Any] | None:
+        """The model and its example, for a tracer that runs the model on fake tensors."""
+        given = self.frame.f_locals
+        if not (self._traced and "kwargs" in given and given.get("dynamo", True)):
+            return None
+        args = given.get("args", ())
+        return self._traced[0], tuple(args) if isinstance(args, (tuple, list)) else (args,), given["kwargs"]
+
     def save(self, module: nn.Module) -> None:
-        if not torch.compiler.is_exporting():  # torch.export runs on fake tensors, and restores attributes
+        if not is_exporting():  # torch.export runs on fake tensors, and restores attributes
             with unobserved():
                 self.modules.add(module)
 
     def note_changes(self, called: nn.Module | None = None, op_frame: FrameType | None = None) -> None:
         """The end of a trace shows only at the next op. What the user sets before that must not be undone."""
-        self.modules.note_changes(self._roots if called is None else called.modules())
+        self.modules.note_changes(self.roots if called is None else called.modules())
         # An exporter runs thousands of ops of its own, and numpy's state is slow to read.
         by_exporter = op_frame is not None and op_frame.f_globals.get("__name__", "").startswith(_EXPORTERS)
         if by_exporter and not self._model_has_run:
@@ -109,12 +112,12 @@ class Trace:
         else:
             self._latest_random, self._model_has_run = RandomState(), not by_exporter
 
-    def undo(self, interrupted: bool) -> None:
+    def undo(self, interrupted: bool, with_random_state: bool) -> None:
         with unobserved():
             if interrupted:
                 self.modules.note_changes(None)
             self.modules.restore()
-            if interrupted or self._latest_random.is_current():
+            if with_random_state and (interrupted or self._latest_random.is_current()):
                 self._random.restore()
 
     def make_constants(self, tensors: Iterable[Any]) -> None:

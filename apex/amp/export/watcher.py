@@ -3,25 +3,32 @@
 from __future__ import annotations
 
 import contextlib
-import threading
+import sys
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
 from apex import _torch_private
-from apex.amp.casting import rules as casts
-from apex.amp.casting.callsite import intercepted_frame, relay_from
+from apex._nested import map_arguments, tensors_in
+from apex._torch_private import unobserved
+from apex._tracing import is_exporting
+from apex.amp import wrap
+from apex.amp.casting import placement, rules
+from apex.amp.casting.callsite import call_from, intercepted_frame
 from apex.amp.export import precision, wrappers
 from apex.amp.export.captured import CapturedTensor
-from apex.amp.export.snapshots import TrainingFlags
-from apex.amp.export.trace import Trace, running_tracer, unobserved
-from apex.amp.state import thread
+from apex.amp.export.onnx_ops import OnnxMode
+from apex.amp.export.overflow import Example
+from apex.amp.export.snapshots import ModuleStates, TrainingFlags
+from apex.amp.export.trace import Trace, is_given_a_model, running_tracer
+from apex.amp.state import process, thread
 
-_BACKWARD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 _WRITES_IF_GIVEN = ("out", "inplace", "max_norm")
 _VIEW_PROPERTIES = tuple(getattr(Tensor, name).__get__ for name in ("T", "mT", "H", "mH", "real", "imag"))
 
@@ -29,57 +36,63 @@ _VIEW_PROPERTIES = tuple(getattr(Tensor, name).__get__ for name in ("T", "mT", "
 class Listener:
     """What one `export_mode` block learns."""
 
-    def __init__(self, flags: TrainingFlags) -> None:
-        self.flags = flags
+    def __init__(self) -> None:
         self.captured: list[CapturedTensor] = []
         self.tensors: set[Tensor] = set()
+        self.examples: list[Example] = []  # of the traces that computed in float16
         self.traced = self.trained = False
 
 
 class Watcher(TorchFunctionMode):
     """One for a thread's outermost `export_mode`. Tracers announce nothing, so it reads the call stack."""
 
-    def __init__(self) -> None:
+    def __init__(self, block: contextlib.ExitStack) -> None:
         self.listeners: list[Listener] = []
+        self.flags = TrainingFlags()
+        self.shares_random_state = False  # another thread has run a model, and its draws are not ours to undo
+        self.observer: Callable[[nn.Module, Any], None] | None = None
+        self.written: ModuleStates | None = None  # what wants to hear of writes, outside a trace
+        self._block = block
         self._trace: Trace | None = None
+        self._is_switching = False
         self._after_trace = contextlib.ExitStack()
+        self._examples: dict[nn.Module, Example] = {}
+        self._saw_float16 = self._is_strict = False
         self._calls_outside_trace = 0
         self._calls: list[tuple[nn.Module, contextlib.ExitStack]] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_dynamo_compiling():
+        if is_dynamo_compiling():
             return func(*args, **kwargs)
-        frame = intercepted_frame()
-        call = relay_from(frame)
+        frame, name = intercepted_frame(), rules.op_name(func)
         if (trace := self._current_trace()) is None:
-            if func in _BACKWARD:
+            if func in wrap.BACKWARD_CALLS:
                 for listener in self.listeners:
                     listener.trained = True
-            return call(func, args, kwargs)
+            if self.written is not None:
+                _before_writes(self.written, name, args, kwargs)
+            return call_from(frame, func, args, kwargs)
 
-        name = casts.op_name(func)
-        if torch.compiler.is_exporting():
-            if self._in_traced_module and (name != "__get__" or func in _VIEW_PROPERTIES):
-                args, kwargs = casts.map_tensors(trace.for_export, args, kwargs)
-        else:
-            tensors = casts.tensors_in((*args, *kwargs.values()))
+        if not is_exporting():
             if torch.jit.is_tracing():
+                tensors = tensors_in((*args, *kwargs.values()))
                 trace.make_constants(tensors)
                 trace.report_constants(tensors, only_if_used=name == "__get__")
                 if func is torch.vdot and not tensors[0].is_complex():
                     func = torch.dot  # spectral_norm uses vdot, which the TorchScript exporter lacks
-            if casts.writes_in_place(name) or any(
-                kwargs.get(key) is not None and kwargs[key] is not False for key in _WRITES_IF_GIVEN
-            ):
-                with unobserved():
-                    for tensor in tensors:
-                        trace.modules.before_write(tensor)
+            _before_writes(trace.modules, name, args, kwargs)
+        elif self._in_traced_module and (name != "__get__" or func in _VIEW_PROPERTIES):
+            args, kwargs = map_arguments(trace.for_export, args, kwargs)
         # What autocast has cached is invisible to a tracer too.
         autocast_caches = torch.is_autocast_cache_enabled()
         torch.set_autocast_cache_enabled(False)
         try:
-            return call(func, args, kwargs)
+            result = call_from(frame, func, args, kwargs)
+            if not self._saw_float16 and isinstance(result, Tensor):
+                with _torch_private.without_function_modes():
+                    self._saw_float16 = result.dtype is torch.float16
+            return result
         finally:
             torch.set_autocast_cache_enabled(autocast_caches)
             if name == "__get__" and torch.jit.is_tracing():
@@ -91,27 +104,85 @@ class Watcher(TorchFunctionMode):
     def _in_traced_module(self) -> bool:
         return len(self._calls) > self._calls_outside_trace
 
+    def is_recording_for_onnx(self) -> bool:
+        trace = self._trace
+        return (
+            trace is not None
+            and trace.is_for_onnx
+            and (self._in_traced_module or self._is_strict or torch.jit.is_tracing())
+        )
+
+    def is_in_tracer(self) -> bool:
+        """For the stand-ins: whether it is a tracer that is reading a module."""
+        if self._is_switching:
+            return False
+        trace = self._current_trace()
+        if trace is not None and not self._is_strict and _torch_private.is_in_strict_export():
+            self._prepare_for_dynamo()
+        return trace is not None
+
+    def listen_for_tracers(self, wanted: bool) -> None:
+        """Tracers change a model before they run an op: only a profile function hears their call in time.
+
+        It is off while they run, and never takes the place of a real profiler.
+        """
+        if sys.getprofile() in (None, self._on_call):
+            sys.setprofile(self._on_call if wanted else None)
+
+    def _on_call(self, frame: FrameType, event: str, _: Any) -> None:
+        if event == "call" and is_given_a_model(frame) and (trace := self._current_trace()) is not None:
+            self.flags.note(trace.roots)
+
     def _current_trace(self) -> Trace | None:
+        if self._is_switching:
+            return None
         self.end_trace()
         if self._trace is None and (frame := running_tracer()) is not None:
-            self._trace, self._calls_outside_trace = Trace(frame, self._report), len(self._calls)
-            if self._trace.is_strict_export:
-                precision.refuse_kept_modules("torch.export.export(strict=True)", "Pass strict=False.")
-                self._after_trace.enter_context(_torch_private.strict_export_takes_global_hooks())
+            self.listen_for_tracers(False)
+            with self._switching():
+                trace = self._trace = Trace(frame, self._report)
+                wrappers.complete_frozen_modules(trace.roots, self._block)
+                if (call := trace.call_on_real_tensors()) is not None:
+                    self._examples[call[0]] = Example(*call)
+            self._calls_outside_trace = len(self._calls)
             for listener in self.listeners:
                 listener.traced = True
+            if trace.is_strict_export:
+                precision.refuse_kept_modules("torch.export.export(strict=True)", "Pass strict=False.")
+                self._prepare_for_dynamo()
         return self._trace
+
+    def _prepare_for_dynamo(self) -> None:
+        self._is_strict = True
+        self._after_trace.enter_context(_torch_private.strict_export_takes_global_hooks())
+        if thread.precision is not None:
+            self._after_trace.enter_context(thread.precision.stand_ins.for_all_threads())
 
     def end_trace(self) -> None:
         """Undo the latest trace, unless it is still running: a model may enter `export_mode` itself."""
-        if (trace := self._trace) is not None and not trace.is_running():
-            self._trace = None
+        if (trace := self._trace) is None or trace.is_running():
+            return
+        self._trace, interrupted = None, self._in_traced_module
+        with self._switching():
             self._after_trace.close()
-            interrupted = self._in_traced_module
             self.close_calls(self._calls_outside_trace)
-            trace.undo(interrupted)
-            for listener in self.listeners if trace.resets_training_flags else ():
-                listener.flags.restore()
+            trace.undo(interrupted, with_random_state=not self.shares_random_state)
+            if trace.resets_training_flags:
+                self.flags.restore(trace.roots)
+            if thread.precision is not None:
+                thread.precision.stand_ins.forget()
+        if self._saw_float16 and not interrupted:
+            self.listeners[-1].examples += self._examples.values()
+        self._examples, self._saw_float16, self._is_strict = {}, False, False
+        self.listen_for_tracers(True)
+
+    @contextlib.contextmanager
+    def _switching(self) -> Iterator[None]:
+        self._is_switching = True
+        try:
+            yield
+        finally:
+            self._is_switching = False
 
     def _report(self, tensor: Tensor, describe: Callable[[], CapturedTensor]) -> None:
         if unaware := [listener for listener in self.listeners if tensor not in listener.tensors]:
@@ -129,16 +200,24 @@ class Watcher(TorchFunctionMode):
         self._calls.append((module, undo))
         return wrappers.before_call(module, args, undo)
 
-    def after_module(self, module: nn.Module, output: Any) -> None:
+    def after_module(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         if self._calls and self._calls[-1][0] is module:
             self._calls.pop()[1].close()
+        if self.observer is not None:
+            self.observer(module, output)
         if (trace := self._current_trace()) is None:
             return
         if torch.jit.is_tracing():
-            returned = casts.tensors_in(output.values() if isinstance(output, dict) else [output])
+            returned = tensors_in(output.values() if isinstance(output, dict) else [output])
             trace.make_constants(returned)
             trace.report_constants(returned)
             trace.report_constants(_held_by(module), only_if_used=True)
+            callers = (caller for caller, _ in self._calls[self._calls_outside_trace :])
+            is_root = all(map(_torch_private.is_tracers_own, callers)) and not _torch_private.is_tracers_own(
+                module
+            )
+            if is_root and output is not None and module not in self._examples:
+                self._examples[module] = Example(module, args, kwargs)
         if not self._in_traced_module:
             trace.note_changes(module)
 
@@ -151,62 +230,71 @@ def _held_by(module: nn.Module) -> list[Any]:
     return [*module.parameters(isinstance(module, torch.jit.ScriptModule)), *vars(module).values()]
 
 
-_watching = threading.local()
+def _before_writes(modules: ModuleStates, name: str, args: Any, kwargs: Any) -> None:
+    if rules.writes_in_place(name) or any(
+        kwargs.get(key) is not None and kwargs[key] is not False for key in _WRITES_IF_GIVEN
+    ):
+        with unobserved():
+            for tensor in tensors_in((*args, *kwargs.values())):
+                modules.before_write(tensor)
 
 
 def _before_module(module: nn.Module, args: tuple[Any, ...]) -> Any:
-    if not thread.exporting:
-        return None
-    if not torch.compiler.is_dynamo_compiling():
-        args = _watching.watcher.before_module(module, args)
-    cast = precision.before_module(module, args)
-    return args if cast is None else cast
+    if not is_dynamo_compiling():
+        for watcher in process.exports:
+            watcher.shares_random_state |= watcher is not thread.export
+        if thread.export is not None:
+            args = thread.export.before_module(module, args)
+    mode = precision.running_mode()
+    return args if mode is None else mode.before_module(module, args)
 
 
-def _after_module(module: nn.Module, args: Any, output: Any) -> None:
-    if thread.exporting:
-        precision.after_module(module)
-        if not torch.compiler.is_dynamo_compiling():
-            _watching.watcher.after_module(module, output)
-
-
-class _Hooks:
-    """torch's module hooks are global, and threads that export at the same time share one pair."""
-
-    lock = threading.Lock()
-    users = 0
-    handles: list[torch.utils.hooks.RemovableHandle] = []
-
-    @classmethod
-    def count(cls, change: int) -> None:
-        with cls.lock:
-            cls.users += change
-            if cls.users and not cls.handles:
-                cls.handles = [
-                    register_module_forward_pre_hook(_before_module),
-                    register_module_forward_hook(_after_module, always_call=True),
-                ]
-            while not cls.users and cls.handles:
-                cls.handles.pop().remove()
+def _after_module(module: nn.Module, args: Any, *rest: Any) -> None:
+    if (mode := precision.running_mode()) is not None:
+        mode.after_module(module)
+    if not is_dynamo_compiling() and thread.export is not None:
+        kwargs, output = rest if len(rest) == 2 else ({}, *rest)  # torch leaves kwargs out after an error
+        thread.export.after_module(module, args, kwargs, output)
 
 
 @contextlib.contextmanager
-def watching(listener: Listener) -> Iterator[None]:
+def _registered(watcher: Watcher) -> Iterator[None]:
+    """torch's module hooks are global, and threads that export at the same time share one pair."""
+    with process.export_lock:
+        process.exports = [*process.exports, watcher]
+        process.export_hooks = process.export_hooks or [
+            register_module_forward_pre_hook(_before_module),
+            register_module_forward_hook(_after_module, with_kwargs=True, always_call=True),
+        ]
+    thread.export = watcher
+    try:
+        yield
+    finally:
+        thread.export = None
+        with process.export_lock:
+            process.exports = [other for other in process.exports if other is not watcher]
+            while not process.exports and process.export_hooks:
+                _torch_private.remove_global_hook(process.export_hooks.pop())
+
+
+@contextlib.contextmanager
+def watching(listener: Listener) -> Iterator[Watcher]:
     with contextlib.ExitStack() as undo:
-        if not thread.exporting:
-            _watching.watcher = undo.enter_context(Watcher())
-            undo.callback(delattr, _watching, "watcher")
-            undo.callback(_watching.watcher.close_calls)
-            _Hooks.count(1)
-            undo.callback(_Hooks.count, -1)
-            thread.exporting = True
-            undo.callback(setattr, thread, "exporting", False)
-        watcher: Watcher = _watching.watcher
+        if (watcher := thread.export) is None:
+            undo.callback(_drop_idle_mode)
+            undo.enter_context(placement.below_casts(OnnxMode()))
+            watcher = undo.enter_context(Watcher(undo))
+            undo.enter_context(_registered(watcher))
+            undo.callback(watcher.close_calls)
+            undo.callback(watcher.listen_for_tracers, False)
+            watcher.flags.note(list(process.models))
+            watcher.listen_for_tracers(True)
         watcher.end_trace()
         watcher.listeners.append(listener)
         undo.callback(watcher.listeners.remove, listener)
-        yield
+        yield watcher
 
 
-def end_trace() -> None:
-    _watching.watcher.end_trace()
+def _drop_idle_mode() -> None:
+    if process.policy is None and not thread.own_policy:
+        wrap.uninstall()

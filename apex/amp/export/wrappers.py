@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -35,20 +36,39 @@ def before_call(module: nn.Module, args: tuple[Any, ...], undo: contextlib.ExitS
     """Make one call of a wrapper traceable. `undo` is closed when the call ends."""
     if isinstance(module, nn.DataParallel) and module.device_ids:
         # The replicas' weights are tensors that no tracer can see. With no devices it calls its module alone.
-        set_for_now(module, "device_ids", [], undo)
+        set_for_now(module, "device_ids", _HiddenFromThread(module.device_ids), undo)
         if (weight := next(module.parameters(), None)) is not None:
             return map_nested(args, functools.partial(_moved, device=weight.device))
     elif torch.jit.is_tracing():
-        if isinstance(
-            module, nn.parallel.DistributedDataParallel
-        ):  # its collectives wait for the other ranks
-            set_for_now(module, "forward", module.module, undo)
+        if isinstance(module, nn.parallel.DistributedDataParallel):  # its collectives wait for other ranks
+            _divert_forward(module, module.module, undo)
         elif isinstance(module, torch.jit.ScriptModule):
-            set_for_now(module, "forward", functools.partial(_call_scripted, module, module.forward), undo)
+            _divert_forward(module, functools.partial(_call_scripted, module, module.forward), undo)
+        else:
+            with _torch_private.unobserved():  # it may have stand-ins now, and would pack them in the trace
+                _torch_private.refresh_rnn_weights(module)
     elif isinstance(module, torch.jit.ScriptModule) and hasattr(module.forward, "__wrapped__"):
         # torch.export would call the Python source behind the method, with the wrong arguments.
         undo.callback(setattr, module.forward, "__wrapped__", vars(module.forward).pop("__wrapped__"))
     return args
+
+
+class _HiddenFromThread(list[int]):
+    def __init__(self, device_ids: list[int]) -> None:
+        super().__init__(device_ids)
+        self.thread_id = threading.get_ident()
+
+    def __bool__(self) -> bool:
+        return threading.get_ident() != self.thread_id
+
+
+def _divert_forward(module: nn.Module, diverted: Callable[..., Any], undo: contextlib.ExitStack) -> None:
+    usual, thread_id = module.forward, threading.get_ident()
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return (diverted if threading.get_ident() == thread_id else usual)(*args, **kwargs)
+
+    set_for_now(module, "forward", forward, undo)
 
 
 def _moved(tensor: Tensor, device: torch.device) -> Tensor:

@@ -1,69 +1,104 @@
-"""Unscaling left to a fused optimizer's step, which then needs no float32 gradient at all.
+"""The model's own gradients once their masters have taken them in.
 
-Until the step, the master's gradient exists only as the model's scaled one. Whatever touches that first
-makes the float32 gradient, so the result is the same as if it had been made at once.
+They stay 16-bit and scaled, and only clearing them counts. For a fused optimizer they are also the only form
+in which the masters' gradients exist, so whatever touches one makes the float32 gradient first.
 """
 
 from __future__ import annotations
 
+import weakref
+from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from apex import _torch_private
-from apex.amp.casting.rules import tensors_in
-from apex.amp.masters import Master
-from apex.optimizers.master_parameter import MasterParameter, ScaledGrad
+from apex import kernels
+from apex._nested import tensors_in
+from apex._torch_private import local_shard, version, without_subclass_overrides
+from apex._tracing import never_compiled
+from apex.amp.state import warn
+from apex.optimizers.masters import Master
+from apex.optimizers.watching import Tied, tie, untie
+
+_data: Any = Tensor.data
 
 
-class _BeforeAccumulation:
-    """A hook on the model's weight: autograd adds to the gradient from C++, unseen by `_WatchedGrad`."""
-
-    __torch_unserializable__ = True  # a pickle of the model drops it without a warning
-
-    def __init__(self, weight: MasterParameter) -> None:
-        self.weight = weight
-
-    def __call__(self, _: Tensor) -> None:
-        if self.weight.scaled_grad is not None:
-            self.weight.grad  # noqa: B018
-
-
-class _WatchedGrad(Tensor):
-    weight: MasterParameter | None = None
-    unwatched: Tensor
+class _WatchedGrad(Tied):
+    __slots__ = ()
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        for tensor in tensors_in((*args, *kwargs.values())):
-            if isinstance(tensor, cls) and tensor.weight is not None:
-                tensor.weight.grad  # noqa: B018
-        with _torch_private.without_subclass_overrides():
-            return func(*args, **kwargs)
+        return _call_on_grads(func, args, kwargs or {})
 
 
-class DeferredGrads:
-    def __init__(self) -> None:
-        self._open: list[tuple[Tensor, _WatchedGrad]] = []
+@never_compiled
+def _call_on_grads(func: Any, args: Any, kwargs: Any) -> Any:
+    with without_subclass_overrides():
+        if getattr(func, "__name__", "") == "__get__" and func != _data.__get__:
+            return func(*args)
+        grads = [grad for grad in tensors_in((*args, *kwargs.values())) if isinstance(grad, _WatchedGrad)]
+        for grad in grads:
+            if (master := grad._amp_master()) is not None:
+                master.weight.grad  # noqa: B018
+        # Every way of editing has to show in the version counter.
+        if (
+            func == _data.__set__
+            or getattr(func, "__module__", "") == torch.distributed.all_reduce.__module__
+        ):
+            torch.autograd.graph.increment_version(grads)
+        return args[0].detach() if func == _data.__get__ else func(*args, **kwargs)
 
-    def defer(self, master: Master, grad: Tensor, inv_scale: float) -> None:
-        param, weight = master.param, master.weight
-        assert isinstance(weight, MasterParameter)
-        weight.scaled_grad = ScaledGrad(grad, inv_scale)
-        watched = param.grad = grad.as_subclass(_WatchedGrad)
-        watched.weight, watched.unwatched = weight, grad
-        if not _torch_private.has_tensor_hook(param, _BeforeAccumulation):
-            param.register_hook(_BeforeAccumulation(weight))
-        self._open.append((param, watched))
 
-    def close(self, keep: bool) -> None:
-        """Give the model its plain gradients back. `keep` makes the masters' gradients first."""
-        for param, watched in self._open:
-            assert watched.weight is not None
-            if keep:
-                watched.weight.grad  # noqa: B018
-            watched.weight.scaled_grad = None
-            if param.grad is watched:
-                param.grad = watched.unwatched
-        self._open.clear()
+def note(master: Master, grad: Tensor) -> None:
+    master.noted_grad = weakref.ref(grad), version(grad)
+    tie(grad, _WatchedGrad, master)
+
+
+def release(masters: Sequence[Master]) -> None:
+    """Give the model its plain gradients back."""
+    for master in masters:
+        if master.noted_grad is not None:
+            untie(master.noted_grad[0]())
+
+
+def _is_new(master: Master, grad: Tensor) -> bool:
+    noted = master.noted_grad
+    return noted is None or noted[0]() is not grad or noted[1] != version(grad)
+
+
+def _non_zero(masters: list[Master]) -> list[Master]:
+    """Those whose model gradient is not all zeros, for one host sync."""
+    grads: list[Any] = [master.param.grad for master in masters]
+    values = [grad.detach().coalesce().values() if grad.is_sparse else local_shard(grad) for grad in grads]
+    largest = kernels.max_norms(values).tolist() if masters else []
+    return [master for master, magnitude in zip(masters, largest, strict=True) if magnitude != 0]
+
+
+def follow_edits(masters: Sequence[Master]) -> None:
+    """Drop each master's gradient that `model.zero_grad()` has been at, and tell of any other edit."""
+    changed = []
+    for master in masters:
+        if master.noted_grad is not None and master.has_grad:
+            if (grad := master.param.grad) is None:
+                master.weight.grad = master.noted_grad = None
+            elif _is_new(master, grad):
+                changed.append(master)
+    edited = set(_non_zero(changed))
+    release(changed)
+    for master in changed:
+        if master not in edited:
+            master.weight.grad = None
+        master.weight.grad  # noqa: B018
+        note(master, master.param.grad)  # type: ignore[arg-type]
+    if edited:
+        warn(
+            "The model's gradients were changed after amp.scale_loss, which has no effect on the step: they "
+            "are 16-bit and still scaled. Clip or mask the gradients of amp.master_params(optimizer), "
+            "and give scale_loss every optimizer that is to use a backward pass."
+        )
+
+
+def any_unseen(masters: Sequence[Master]) -> bool:
+    """Whether the model has gradients that no master has taken in."""
+    return bool(_non_zero([m for m in masters if m.param.grad is not None and _is_new(m, m.param.grad)]))

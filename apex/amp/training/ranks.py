@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import io
-import weakref
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
@@ -16,22 +14,16 @@ from torch.optim import Optimizer
 
 from apex import _torch_private
 from apex.amp.casting import cache
-from apex.amp.masters import Master, mark_in_step, take_model_edits
+from apex.amp.scaler import LossScaler
 from apex.amp.state import process, warn
-
-if TYPE_CHECKING:
-    from apex.amp.scaler import LossScaler
-    from apex.amp.training.stash import Stash
+from apex.amp.training.stash import Stash
+from apex.optimizers.masters import Master, take_edits
 
 
 @dataclasses.dataclass
 class _Followed:
     weights: dict[Tensor, None]  # those that the wrapper reduces, in an order that all ranks share
     trains_with_local_weights: bool = False  # on some rank: their overflow would show there alone
-
-
-# The wrappers that have run an initialised model.
-_ddps: weakref.WeakKeyDictionary[DistributedDataParallel, _Followed] = weakref.WeakKeyDictionary()
 
 
 @_torch_private.constant_under_dynamo
@@ -41,19 +33,21 @@ def note_running_ddp() -> None:
 
 
 def follow(ddp: DistributedDataParallel) -> None:
-    if ddp not in _ddps:
+    if ddp not in process.ddps:
         named = ddp.module.named_parameters()
-        _ddps[ddp] = _Followed({param: None for name, param in named if name not in ddp.parameters_to_ignore})
+        process.ddps[ddp] = _Followed(
+            {param: None for name, param in named if name not in ddp.parameters_to_ignore}
+        )
 
 
 def prepare_pass(stashes: Sequence[Stash]) -> list[DistributedDataParallel]:
     """Before a backward pass, whose wrappers it returns. The first pass makes the ranks start alike."""
-    if not _ddps:
+    if not process.ddps:
         return []
     involved: dict[DistributedDataParallel, None] = {}
     for stash in stashes:
-        params = _model_weights(stash)
-        for ddp, followed in list(_ddps.items()):
+        params = stash.model_weights()
+        for ddp, followed in list(process.ddps.items()):
             if not followed.weights.keys().isdisjoint(params):
                 involved[ddp] = None
                 if ddp not in stash.synced_ddps:
@@ -70,7 +64,10 @@ def left_unreduced(ddps: Sequence[DistributedDataParallel]) -> bool:
 def share_overflow(ddps: Sequence[DistributedDataParallel], scaler: LossScaler) -> None:
     """Reduced gradients overflow on all ranks or on none, so only local weights cost a collective."""
     for ddp in ddps:
-        if _ddps[ddp].trains_with_local_weights and (flag := scaler.overflow_flag(ddp.device)) is not None:
+        if (
+            process.ddps[ddp].trains_with_local_weights
+            and (flag := scaler.overflow_flag(ddp.device)) is not None
+        ):
             dist.all_reduce(flag, dist.ReduceOp.MAX, ddp.process_group)
 
 
@@ -80,7 +77,7 @@ def stashes_with(params: Iterable[Tensor]) -> list[Stash]:
     found = []
     for optimizer in process.optimizers:
         stash = vars(optimizer)["_amp_stash"]
-        if held := [position[param] for param in _model_weights(stash) if param in position]:
+        if held := [position[param] for param in stash.model_weights() if param in position]:
             found.append((min(held), len(held), type(optimizer).__name__, stash))
     return [entry[-1] for entry in sorted(found, key=lambda entry: entry[:-1])]
 
@@ -98,19 +95,14 @@ def agree_on_skips(stashes: Sequence[Stash], device: torch.device) -> None:
             stash.arm_skip(scalers[0])
 
 
-def _model_weights(stash: Stash) -> dict[Tensor, Master | None]:
-    plain, masters = stash.split()
-    return {**dict.fromkeys(plain), **{master.param: master for master in masters}}
-
-
 def _has_local_weights(stash: Stash) -> bool:
-    reduced = set().union(*(followed.weights for followed in _ddps.values()))
-    return any(param.requires_grad and param not in reduced for param in _model_weights(stash))
+    reduced = set().union(*(followed.weights for followed in process.ddps.values()))
+    return any(param.requires_grad and param not in reduced for param in stash.model_weights())
 
 
 def _take_first_ranks_state(stash: Stash, ddp: DistributedDataParallel, in_pass: Sequence[Stash]) -> None:
     """DDP's own broadcast misses the masters' low bits, the loss scales and the optimizer's state."""
-    followed, own = _ddps[ddp], _model_weights(stash)
+    followed, own = process.ddps[ddp], stash.model_weights()
     held = [param in own for param in followed.weights]
     has_state, is_first = bool(stash.optimizer.state), dist.get_rank(ddp.process_group) == 0
     claims = [not any(map(_has_local_weights, in_pass)), has_state, has_state or not is_first]
@@ -135,7 +127,7 @@ def _take_first_ranks_state(stash: Stash, ddp: DistributedDataParallel, in_pass:
 
 def _take_weights(weights: dict[Tensor, Master | None], ddp: DistributedDataParallel) -> None:
     masters = [master for master in weights.values() if master is not None]
-    take_model_edits(masters)
+    take_edits(masters)
     for master in masters:
         master.weight.detach().copy_(_first_ranks(master.weight, ddp))
     differed = False
@@ -143,7 +135,6 @@ def _take_weights(weights: dict[Tensor, Master | None], ddp: DistributedDataPara
         if not torch.equal(values := _first_ranks(param, ddp), param):
             param.data.copy_(values)  # the waiting backward pass would refuse a new version
             differed = True
-    mark_in_step(masters)
     if differed:
         cache.forget(weights)
         warn(

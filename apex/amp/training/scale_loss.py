@@ -9,11 +9,13 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from apex.amp import wrap
+from apex._torch_private import without_function_modes
+from apex._tracing import is_capturing_graph, never_compiled
+from apex.amp.casting.policy import follow_devices
 from apex.amp.scaler import LossScaler
 from apex.amp.state import process
-from apex.amp.training import ranks as distributed
-from apex.amp.training.stash import Stash, find_stash, temporary_masters
+from apex.amp.training import ranks
+from apex.amp.training.stash import Stash, find_stash
 
 
 @contextlib.contextmanager
@@ -73,16 +75,10 @@ def scaled(
 ) -> Iterator[Tensor]:
     if not isinstance(loss, Tensor):
         raise TypeError(f"scale_loss takes the loss as a tensor, not as {type(loss).__name__}.")
-    with wrap.installed(False):
-        ddps = distributed.prepare_pass(stashes)
-    in_use = temporary_masters or any(s.properties.master_weights or s.open_pass for s in stashes)
-    if not (in_use or scaler.dynamic or scaler.loss_scale() != 1.0):
+    ddps, begun = _begin(stashes, scaler)
+    if begun is None:
         yield loss.float()
         return
-
-    taken: set[Tensor] = set()
-    with wrap.installed(False):
-        begun = [stash for stash in stashes if stash.begin(scaler, taken)]
     try:
         yield loss.float() * scaler.loss_scale()
     except BaseException:
@@ -91,11 +87,39 @@ def scaled(
                 stash.open_pass.abandon()
                 stash.open_pass = None
         raise
-    if delay_unscale:
-        return
-    with wrap.installed(False):
+    if not delay_unscale:
+        _finish(loss, stashes, scaler, ddps, delay_overflow_check)
+
+
+@never_compiled
+def _begin(stashes: list[Stash], scaler: LossScaler) -> tuple[list[Any], list[Stash] | None]:
+    """Returns the DDP wrappers of this pass, and the stashes that start one; None if nothing is scaled."""
+    if scaler.dynamic and is_capturing_graph():
+        raise RuntimeError(
+            "A dynamic loss scale reads the overflow flag on the host, which a CUDA graph cannot capture. "
+            "Pass amp.initialize a static one, such as loss_scale=1024.0, or train in bfloat16 (O4 or O5)."
+        )
+    with without_function_modes():
+        for stash in stashes:
+            for model in stash.models:  # for one that is never called itself, such as a ModuleList
+                follow_devices(model)
+        ddps = ranks.prepare_pass(stashes)
+        in_use = any(stash.properties.master_weights or stash.open_pass for stash in stashes)
+        if not (in_use or scaler.dynamic or scaler.loss_scale() != 1.0):
+            return ddps, None
+        for optimizer in list(process.optimizers):  # this pass may add to the scaled gradients of any
+            optimizer._amp_stash.make_master_grads()
+        taken: set[int] = set()
+        return ddps, [stash for stash in stashes if stash.begin(scaler, taken)]
+
+
+@never_compiled
+def _finish(
+    loss: Tensor, stashes: list[Stash], scaler: LossScaler, ddps: list[Any], delay_overflow_check: bool
+) -> None:
+    with without_function_modes():
         scaler.clear_overflow_state()
-        unreduced = distributed.left_unreduced(ddps)
+        unreduced = ranks.left_unreduced(ddps)
         for stash in stashes:
             if stash.open_pass is not None:
                 stash.open_pass.scaler = scaler
@@ -105,11 +129,11 @@ def scaled(
         # An overflow on one rank must wait for the reduction, or the ranks' scales would part.
         if delay_overflow_check or unreduced:
             return
-        distributed.share_overflow(ddps, scaler)
+        ranks.share_overflow(ddps, scaler)
         # The loss decides the scale's floor, but each rank has a loss of its own.
-        if scaler.update_scale(None if dist.is_available() and dist.is_initialized() else loss):
-            for stash in stashes:
-                stash.arm_skip(scaler)
+        overflowed = scaler.update_scale(None if dist.is_available() and dist.is_initialized() else loss)
+        for stash in stashes:
+            stash.follow_verdict(scaler, overflowed)
 
 
 def master_params(optimizer: Any) -> Iterator[Tensor]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -10,84 +11,86 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from apex.amp import masters as master_weights
+from apex import kernels
+from apex._torch_private import local_shard
+from apex._tracing import is_capturing_graph
 from apex.amp.levels import HALF_DTYPES, Properties
-from apex.amp.masters import Master
 from apex.amp.model import masters_in, own_tensors, state_dict_hook
 from apex.amp.scaler import LossScaler
-from apex.amp.state import process
-from apex.amp.training.model_grads import DeferredGrads
+from apex.amp.state import maybe_print, process, warn
+from apex.amp.training import model_grads
+from apex.amp.training.statistics import RunningStatistics
 from apex.amp.training.unscale import ScaledPass, note_overflow
 from apex.optimizers.base import FusedOptimizer
-from apex.optimizers.master_parameter import MasterParameter
-
-# While `export_mode` has float32 stand-ins in a model, a 16-bit weight without a master is its stand-in's.
-temporary_masters: dict[Tensor, Master] = {}
+from apex.optimizers.masters import Master
+from apex.optimizers.watching import master_of, replace_by_master
 
 
 class Stash:
+    """Its methods expect torch's function modes and subclass overrides to be off."""
+
     def __init__(self, optimizer: Optimizer, properties: Properties) -> None:
         self.optimizer = optimizer
         self.properties = properties
-        self.masters: dict[Tensor, Master] = {}  # by the tensor in `param_groups`
         self.open_pass: ScaledPass | None = None
-        self.deferred = DeferredGrads()
         self.has_gradients = False  # from a `scale_loss` since the last step
+        self.thread_id = 0  # of that `scale_loss`
+        self.is_replayed = False  # they come from a CUDA graph, which writes them again in each replay
+        self.captured_grads: list[Tensor] = []  # a graph may write to them for as long as it lives
         self.skip_message: str | None = None
+        self.is_defused = False  # the gradients that overflowed have been zeroed
         self.holds_unreduced = False  # gradients of passes under DDP's `no_sync`
         self.unreduced_by: LossScaler | None = None  # their scaler, while it is owed an overflow check
         self.synced_ddps: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self.replaced_methods: dict[str, Any] = {}
         self.lazy_init_called = True
+        self._weight_ids: list[int] = []
+        self._split: tuple[list[Tensor], list[Master]] = [], []
+        self.adopt(is_first=True)
+        own = {id(param) for param in self.model_weights()}
+        self.models = weakref.WeakSet(m for m in process.models if any(id(p) in own for p in m.parameters()))
+        self.statistics = RunningStatistics(self.models if properties.loss_scale == "dynamic" else ())
 
-    def weights(self) -> Iterator[Tensor]:
-        return (weight for group in self.optimizer.param_groups for weight in group["params"])
+    def weights(self) -> list[Tensor]:
+        return [weight for group in self.optimizer.param_groups for weight in group["params"]]
 
     def split(self) -> tuple[list[Tensor], list[Master]]:
         """The weights that the model uses itself, and the masters."""
-        plain, masters = [], []
-        for weight in dict.fromkeys(self.weights()):
-            if (master := self.masters.get(weight) or temporary_masters.get(weight)) is None:
-                plain.append(weight)
-            else:
-                masters.append(master)
-        return plain, masters
+        weights = self.weights()
+        if (ids := list(map(id, weights))) != self._weight_ids:
+            masters = {id(weight): (weight, master_of(weight)) for weight in weights}.values()
+            self._split = [w for w, master in masters if master is None], [m for _, m in masters if m]
+            self._weight_ids = ids
+        return self._split
 
-    def adopt(self, unrounded: dict[Tensor, Tensor] | None = None) -> None:
+    @property
+    def masters(self) -> list[Master]:
+        return self.split()[1]
+
+    def model_weights(self) -> dict[Tensor, Master | None]:
+        plain, masters = self.split()
+        return {**dict.fromkeys(plain), **{master.param: master for master in masters}}
+
+    def adopt(self, is_first: bool = False) -> None:
         """Put a master in the place of each trainable 16-bit weight: at the start, and as more turn up."""
-        if not self.properties.master_weights:
+        if not self.properties.master_weights or not (is_first or any(map(_needs_master, self.split()[0]))):
             return
-        if unrounded is None and not any(map(_needs_master, self.weights())):
-            return
-        known = {t: m for model in process.models for m in masters_in(model) for t in (m.param, m.weight)}
-        known |= {master.param: master for master in self.masters.values()}
+        in_models = [master for model in process.models for master in masters_in(model)]
+        known = {id(t): m for m in (*in_models, *self.masters) for t in (m.param, m.weight)}
         made = []
         for group in self.optimizer.param_groups:
             for index, param in enumerate(group["params"]):
-                if (master := known.get(param)) is None:
-                    if not _needs_master(param):
-                        continue
-                    # `.data`: with the weight's version counter, an edit would fail a waiting backward pass.
-                    values = (unrounded or {}).get(param, param).data.float()
-                    master = known[param] = Master(param, nn.Parameter(values))
-                    made.append(master)
-                if isinstance(self.optimizer, FusedOptimizer):
-                    master.weight.__class__ = MasterParameter
-                self.masters[master.weight] = master
-                group["params"][index] = master.weight
-                self._move_state(param, master.weight)
-        master_weights.mark_in_step(made)
+                master = known.get(id(param))
+                if master is None and _needs_master(param):
+                    made.append(master := known.setdefault(id(param), Master(param, param)))
+                if master is not None and (param.requires_grad or master.is_bound):
+                    replace_by_master(self.optimizer, group["params"], index, master)
+        self._weight_ids = []
+        self.split()  # which keeps the new masters alive
         _tell_models(made)
 
-    def _move_state(self, param: Tensor, weight: Tensor) -> None:
-        if param is not weight and param in self.optimizer.state:
-            self.optimizer.state[weight] = {
-                key: value.float() if isinstance(value, Tensor) and value.dtype in HALF_DTYPES else value
-                for key, value in self.optimizer.state.pop(param).items()
-            }
-
-    def begin(self, scaler: LossScaler, taken: set[Tensor]) -> bool:
-        """Get ready for a backward pass. `taken` has the weights of other optimizers in the same pass.
+    def begin(self, scaler: LossScaler, taken: set[int]) -> bool:
+        """Get ready for a backward pass. `taken` has the ids of weights that other optimizers bring to it.
 
         Returns False if an earlier pass with `delay_unscale` simply goes on.
         """
@@ -96,25 +99,36 @@ class Stash:
             self.finish_open_pass()
         if self.open_pass is not None:
             return False
+        if self.is_defused:
+            self.report_skip()
         self.adopt()
-        self.deferred.close(keep=True)
         plain, masters = self.split()
-        plain = [param for param in plain if param not in taken]
-        masters = [master for master in masters if master.weight not in taken]
-        taken.update(self.weights())
+        if taken:
+            plain = [param for param in plain if id(param) not in taken]
+            masters = [master for master in masters if id(master.weight) not in taken]
+        taken.update(self._weight_ids)
+        if is_capturing_graph():
+            self.captured_grads += [param.grad for param in self.model_weights() if param.grad is not None]
         self.open_pass = ScaledPass(plain, masters, scaler, carry=self.holds_unreduced)
         return True
 
     def _drop_cleared_pass(self) -> None:
         if self.open_pass is not None and self.open_pass.was_cleared():
             self.open_pass = None
-            self.drop_master_grads(self.split()[1])
+            self.drop_master_grads()
 
     def unscale(self) -> None:
         if self.open_pass is not None:
             finished, self.open_pass = self.open_pass, None
-            finished.finish(self.deferred if isinstance(self.optimizer, FusedOptimizer) else None)
-            self.has_gradients = True
+            self.has_gradients, self.is_replayed = True, is_capturing_graph()
+            self.thread_id = threading.get_ident()
+            finished.finish(defer=isinstance(self.optimizer, FusedOptimizer) and not self.is_replayed)
+
+    def make_master_grads(self) -> None:
+        """Those that were left for a fused step, unless that is another thread's business."""
+        if self.has_gradients and self.thread_id == threading.get_ident():
+            for master in self.masters:
+                master.weight.grad  # noqa: B018
 
     def finish_open_pass(self) -> None:
         """End a pass whose unscaling was delayed and never asked for."""
@@ -135,8 +149,26 @@ class Stash:
             self._skip_on_overflow(scaler)
 
     def _skip_on_overflow(self, scaler: LossScaler) -> None:
-        if scaler.update_scale():
-            self.arm_skip(scaler)
+        self.follow_verdict(scaler, scaler.update_scale())
+
+    def follow_verdict(self, scaler: LossScaler, overflowed: bool) -> None:
+        if not overflowed:
+            return self.statistics.save()
+        self.statistics.repair()
+        if self.skip_message is not None:  # no step has come since the last overflow
+            self._warn_of_unskipped_update()
+        self.arm_skip(scaler)
+
+    def _warn_of_unskipped_update(self) -> None:
+        if (
+            not kernels.max_norms([local_shard(w) for w in self.weights() if w.is_floating_point()])
+            .isfinite()
+            .all()
+        ):
+            warn(
+                "The weights were updated with gradients that had overflowed, and are now inf or NaN. amp "
+                "can skip only optimizer.step(), so update the weights there."
+            )
 
     def arm_skip(self, scaler: LossScaler) -> None:
         scalers = getattr(process, "loss_scalers", [])
@@ -146,14 +178,19 @@ class Stash:
             f"{scaler.loss_scale()}"
         )
 
-    def drop_master_grads(self, masters: list[Master]) -> None:
+    def report_skip(self) -> None:
+        if self.skip_message is not None:
+            maybe_print(self.skip_message)
+        self.skip_message, self.is_defused = None, False
+
+    def drop_master_grads(self) -> None:
         self.has_gradients = self.holds_unreduced = False
-        others = [o._amp_stash for o in process.optimizers if o is not self.optimizer]  # type: ignore[attr-defined]
-        waiting = [other for other in others if other.has_gradients]
-        shared = {weight for other in waiting for weight in other.masters.keys() & self.masters.keys()}
-        self.deferred.close(keep=bool(shared))
-        for master in masters:
-            if master.weight not in shared:
+        if masters := self.masters:
+            others = (o._amp_stash for o in list(process.optimizers) if o is not self.optimizer)
+            if shared := {master for other in others if other.has_gradients for master in other.masters}:
+                masters = [master for master in masters if master not in shared]
+            model_grads.release(masters)
+            for master in masters:
                 master.weight.grad = None
 
     # The names that programs written for NVIDIA's apex read.
@@ -168,18 +205,16 @@ class Stash:
 
     @property
     def fp16_groups(self) -> list[list[Tensor]]:
-        return [[self.masters[weight].param for weight in group] for group in self.fp32_from_fp16_groups]
+        return [[m.param for m in map(master_of, g["params"]) if m] for g in self.optimizer.param_groups]
 
     @property
     def fp32_from_fp16_groups(self) -> list[list[Tensor]]:
-        return [[w for w in group["params"] if w in self.masters] for group in self.optimizer.param_groups]
+        return [[w for w in group["params"] if master_of(w)] for group in self.optimizer.param_groups]
 
     @property
     def fp32_from_fp32_groups(self) -> list[list[Tensor]]:
         groups = self.optimizer.param_groups
-        return [
-            [w for w in g["params"] if w.dtype is torch.float32 and w not in self.masters] for g in groups
-        ]
+        return [[w for w in g["params"] if w.dtype is torch.float32 and not master_of(w)] for g in groups]
 
     @property
     def all_fp16_params(self) -> list[Tensor]:
@@ -214,7 +249,7 @@ def wrapped_optimizers(optimizer: Any) -> Iterator[Any]:
 
 
 def _needs_master(weight: Tensor) -> bool:
-    return weight.dtype in HALF_DTYPES and weight.requires_grad and weight not in temporary_masters
+    return weight.dtype in HALF_DTYPES and weight.requires_grad
 
 
 def _tell_models(masters: list[Master]) -> None:
@@ -223,3 +258,4 @@ def _tell_models(masters: list[Master]) -> None:
         for module in model.modules():
             if (hook := state_dict_hook(module)) is not None:
                 hook.masters.update({t: by_param[t] for _, t in own_tensors(module) if t in by_param})
+        vars(model)["_amp_forward"].masters = masters_in(model)

@@ -2,38 +2,49 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import inspect
+import sys
 from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
-from torch import Tensor
+import torch
 from torch.optim import Optimizer
 
 from apex import _torch_private
-from apex.amp import wrap
-from apex.amp.casting import cache
+from apex._torch_private import without_function_modes
+from apex._tracing import is_capturing_graph, never_compiled
+from apex.amp.casting import cache, placement
+from apex.amp.casting.policy import is_in_foreign_step
 from apex.amp.levels import Properties
-from apex.amp.masters import Master, mark_in_step, take_model_edits, write_to_model
 from apex.amp.scaler import LossScaler
-from apex.amp.state import maybe_print, process
-from apex.amp.training.stash import Stash
-from apex.optimizers.master_parameter import MasterParameter
+from apex.amp.state import process, thread
+from apex.amp.training import model_grads
+from apex.amp.training.stash import Stash, find_stash
+from apex.optimizers import watching
+from apex.optimizers.base import FusedOptimizer
+from apex.optimizers.masters import write_to_model
 
 _CLOSURE_RETRIES = 40  # enough halvings to reach the floor from any scale
 
 
-def attach(optimizer: Optimizer, properties: Properties, unrounded: dict[Tensor, Tensor]) -> Stash:
-    stash = Stash(optimizer, properties)
-    attributes = vars(optimizer)
-    for name, function in _METHODS.items():
+def attach(optimizer: Optimizer, properties: Properties) -> Stash:
+    with without_function_modes():
+        stash = Stash(optimizer, properties)
+    attributes, kind = vars(optimizer), type(optimizer)
+    others = [
+        name for name in dir(kind) if "step" in name and name[0] != "_" and not hasattr(Optimizer, name)
+    ]
+    methods = {n: functools.partial(_other_step, n) for n in others if inspect.isfunction(getattr(kind, n))}
+    for name, function in (methods | _METHODS).items():
         stash.replaced_methods[name] = attributes.get(name)
         attributes[name] = MethodType(function, optimizer)
     if hasattr(stash.replaced_methods["step"], _torch_private.SCHEDULER_MARK):
         attributes["step"] = MethodType(_step_known_to_schedulers, optimizer)
     attributes["_amp_stash"] = stash
     process.optimizers.add(optimizer)
-    stash.adopt(unrounded)
     return stash
 
 
@@ -62,32 +73,50 @@ class _ClosureOverflow(Exception):
         self.loss = loss
 
 
+@never_compiled
 def step(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
     original = _original(optimizer, "step")
     _torch_private.mark_step_called(optimizer)
     if (stash := vars(optimizer).get("_amp_stash")) is None:
         return original(*args, **kwargs)
-    closure = args[0] if args and callable(args[0]) else kwargs.get("closure")
-    with wrap.installed(False) as mode_was_on:
-        stash.settle()
-        _, masters = stash.split()
-        if closure is None:
-            for master in masters:
-                master.follow_cleared_grad()
-            _check_for_plain_backward(stash, masters)
-        else:
-            closure = _Closure(closure, stash, masters, mode_was_on)
-            args, kwargs = ((closure, *args[1:]), kwargs) if args else (args, {**kwargs, "closure": closure})
+    with placement.lifted() as mode:
+        closure = _closure_in(args, kwargs)
+        _settle(stash, needs_gradients=closure is None)
+        if closure is not None:
+            closure = _Closure(closure, stash, mode)
+            args, kwargs = _with_closure(closure, args, kwargs)
+        # Our own steps pass each edit on as they go.
+        is_ours = isinstance(optimizer, FusedOptimizer) and type(optimizer).step.__module__.startswith(
+            "apex.opt"
+        )
         try:
-            if stash.skip_message is None:
-                return _update(original, args, kwargs, masters)
-            return closure and closure.evaluate()
+            if stash.skip_message is not None:
+                result = closure and closure.evaluate()
+            else:
+                with contextlib.nullcontext() if is_ours else watching.stepping(stash.masters):
+                    result = original(*args, **kwargs)
         except _ClosureOverflow as overflow:
-            return overflow.loss
+            result = overflow.loss
         finally:
-            _report_skip(stash)
-            stash.drop_master_grads(masters)
+            _expire_copies(optimizer)
             cache.clear_cache()  # all of it: with the mode off, a step hook may write to any weight
+        stash.report_skip()
+        if is_capturing_graph() or not stash.is_replayed:
+            with without_function_modes():
+                stash.drop_master_grads()
+    return result
+
+
+def _closure_in(args: Any, kwargs: Any) -> Any:
+    return args[0] if args and callable(args[0]) else kwargs.get("closure")
+
+
+def _with_closure(closure: Callable[[], Any], args: Any, kwargs: Any) -> tuple[Any, Any]:
+    return (
+        ((closure, *args[1:]), kwargs)
+        if args and callable(args[0])
+        else (args, {**kwargs, "closure": closure})
+    )
 
 
 @functools.wraps(step)
@@ -98,115 +127,144 @@ def _step_known_to_schedulers(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
 setattr(_step_known_to_schedulers, _torch_private.SCHEDULER_MARK, True)
 
 
-def _update(step: Callable[..., Any], args: Any, kwargs: Any, masters: list[Master]) -> Any:
-    if not masters:
-        return step(*args, **kwargs)
-    take_model_edits(masters)
-    # A step that the user has wrapped may edit the masters after the kernel has written the model.
-    is_plain = isinstance(step, MethodType) and step.__func__ is type(step.__self__).step  # type: ignore[attr-defined]
-    fused = [(m.weight, m.param) for m in masters if is_plain and isinstance(m.weight, MasterParameter)]
-    for weight, param in fused:
-        weight.model_param = param
-    try:
-        return step(*args, **kwargs)
-    finally:
-        write_to_model([m for m in masters if not getattr(m.weight, "model_is_current", False)])
-        mark_in_step(masters)
-        for weight, _ in fused:
-            weight.model_param, weight.model_is_current = None, False
+def _other_step(name: str, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """One part of a step, as in sharpness-aware training. It must run, so an overflow gives it zeros."""
+    if (stash := vars(optimizer).get("_amp_stash")) is not None:
+        _settle(stash, needs_gradients=False)
+        if stash.skip_message is not None:
+            stash.is_defused = True
+            with without_function_modes():
+                _zero([weight.grad for weight in stash.weights()])
+    return _original(optimizer, name)(*args, **kwargs)
 
 
-def _check_for_plain_backward(stash: Stash, masters: list[Master]) -> None:
-    if stash.has_gradients or any(master.weight.grad is not None for master in masters):
-        return
-    if any(master.has_unseen_grad() for master in masters):
-        raise RuntimeError(
-            "The model has gradients that never reached this optimizer's master weights, so the step would "
-            "learn nothing. Replace loss.backward() with\n"
-            "    with amp.scale_loss(loss, optimizer) as scaled_loss:\n"
-            "        scaled_loss.backward()\n"
-            "and pass scale_loss every optimizer that is to step."
-        )
+def _zero(grads: list[Any]) -> None:
+    if grads := [grad.detach() if grad.requires_grad else grad for grad in grads if grad is not None]:
+        torch._foreach_zero_(grads)
 
 
-def _report_skip(stash: Stash) -> None:
-    if stash.skip_message is not None:
-        maybe_print(stash.skip_message)
-        stash.skip_message = None
+def _settle(stash: Stash, needs_gradients: bool) -> None:
+    with without_function_modes():
+        stash.settle()
+        masters = stash.masters
+        model_grads.follow_edits(masters)
+        has_gradients = stash.has_gradients or any(master.has_grad for master in masters)
+        if needs_gradients and not has_gradients and model_grads.any_unseen(masters):
+            raise RuntimeError(
+                "The model has gradients that never reached this optimizer's master weights, so the step "
+                "would learn nothing. Replace loss.backward() with\n"
+                "    with amp.scale_loss(loss, optimizer) as scaled_loss:\n"
+                "        scaled_loss.backward()\n"
+                "and pass scale_loss every optimizer that is to step."
+            )
 
 
 class _Closure:
     """Runs the user's closure with the casts back on, on the weights that the optimizer is trying."""
 
-    def __init__(
-        self, closure: Callable[[], Any], stash: Stash, masters: list[Master], mode_on: bool
-    ) -> None:
-        self.closure, self.stash, self.masters, self.mode_on = closure, stash, masters, mode_on
-        self.calls = 0
+    def __init__(self, closure: Callable[[], Any], stash: Stash, mode: placement.CastingMode | None) -> None:
+        self.closure, self.stash, self.mode = closure, stash, mode
+        self.has_moved = stash.has_gradients  # with which the optimizer may move before the first call
 
     def evaluate(self) -> Any:
         cache.clear_cache()
-        with wrap.installed(self.mode_on):
+        with watching.paused(self.stash.masters), placement.lifted():
+            if self.mode is not None:
+                placement.install(self.mode)
             loss = self.closure()
-        self.stash.settle()
-        _check_for_plain_backward(self.stash, self.masters)
+        _settle(self.stash, needs_gradients=True)
         return loss
 
     def __call__(self) -> Any:
-        self.calls += 1
-        write_to_model(self.masters)
-        mark_in_step(self.masters)
         loss = self.evaluate()
-        # A first overflow skips the step. Midway through a line search it is too late, so scale down.
-        for _ in range(_CLOSURE_RETRIES if self.calls > 1 else 0):
+        # A first overflow skips the step. Once the weights have moved it is too late, so scale down.
+        for _ in range(_CLOSURE_RETRIES if self.has_moved else 0):
             if self.stash.skip_message is None:
                 break
             self.stash.skip_message = None
             self.stash.optimizer.zero_grad()
             loss = self.evaluate()
-        take_model_edits(self.masters)
+        self.has_moved = True
         if self.stash.skip_message is not None:
             raise _ClosureOverflow(loss)
         return loss
 
 
+def _expire_copies(optimizer: Optimizer) -> None:
+    """An optimizer's native code may bump no version counter, and a CUDA graph's replays never do."""
+    weights = (weight for group in optimizer.param_groups for weight in group["params"])
+    if is_capturing_graph():  # a step hook may write to any weight
+        cache.exclude([*weights, *(param for model in process.models for param in model.parameters())])
+    elif find_stash(optimizer) is None:
+        cache.forget(weights)
+
+
+def before_any_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+    """A global hook. An optimizer that amp was not given steps without casts too, but for its closure."""
+    if torch.compiler.is_dynamo_compiling() or placement.installed_mode() is None or is_in_foreign_step():
+        return None
+    thread.step_frame = sys._getframe(1)
+    if (closure := _closure_in(args[1:], kwargs)) is None:
+        return None
+    rest, kwargs = _with_closure(functools.partial(_with_casts, closure), args[1:], kwargs)
+    return (args[0], *rest), kwargs
+
+
+def _with_casts(closure: Callable[[], Any], *args: Any, **kwargs: Any) -> Any:
+    frame, thread.step_frame = thread.step_frame, None
+    try:
+        return closure(*args, **kwargs)
+    finally:
+        thread.step_frame = frame
+
+
+def after_any_step(optimizer: Optimizer, *_: Any) -> None:
+    if not torch.compiler.is_dynamo_compiling():
+        if thread.step_frame is sys._getframe(1):
+            thread.step_frame = None
+        with without_function_modes():
+            _expire_copies(optimizer)
+
+
+@never_compiled
 def zero_grad(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
     stash: Stash = optimizer._amp_stash
-    with wrap.installed(False):
-        _, masters = stash.split()
+    with placement.lifted(), _torch_private.without_subclass_overrides():
         stash.open_pass = stash.unreduced_by = None
-        stash.drop_master_grads(masters)
-        set_to_none = args[0] if args else kwargs.get("set_to_none", True)
+        masters, set_to_none = stash.masters, args[0] if args else kwargs.get("set_to_none", True)
+        model_grads.release(masters)
+        if set_to_none or not stash.is_replayed:
+            stash.has_gradients = stash.holds_unreduced = stash.is_replayed = False
+            for master in masters:
+                if master.has_grad:
+                    master.weight.grad = None
         for master in masters:
-            master.weight.grad = master.seen_grad = None
-            if set_to_none or master.param.grad is None:
+            master.noted_grad = None
+        if set_to_none:
+            for master in masters:
                 master.param.grad = None
-            else:
-                master.param.grad = master.param.grad.detach().zero_()
+        else:
+            _zero([master.param.grad for master in masters])
         return _original(optimizer, "zero_grad")(*args, **kwargs)
 
 
 def add_param_group(optimizer: Any, param_group: dict[str, Any]) -> None:
-    stash: Stash = optimizer._amp_stash
     _original(optimizer, "add_param_group")(param_group)
-    known = {master.param for master in stash.masters.values()}
-    if not known.isdisjoint(optimizer.param_groups[-1]["params"]):
-        optimizer.param_groups.pop()
-        raise ValueError("some parameters appear in more than one parameter group")
-    stash.adopt()
+    _lazy_init(optimizer)
 
 
 def load_state_dict(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-    optimizer._amp_stash.adopt()  # or torch rounds the state of a newly unfrozen weight to 16 bits
+    _lazy_init(optimizer)  # or torch rounds the state of a newly unfrozen weight to 16 bits
     return _original(optimizer, "load_state_dict")(*args, **kwargs)
 
 
 def _lazy_init(optimizer: Any) -> None:
-    optimizer._amp_stash.adopt()
+    with without_function_modes():
+        optimizer._amp_stash.adopt()
 
 
 def _prepare_amp_backward(optimizer: Any) -> None:
-    with wrap.installed(False):
+    with without_function_modes():
         optimizer._amp_stash.begin(process.loss_scalers[0], set())
 
 
@@ -215,14 +273,12 @@ def _post_amp_backward(optimizer: Any, scaler: LossScaler) -> None:
     if stash.open_pass is None:
         raise RuntimeError("Call _prepare_amp_backward() before the backward pass, or use amp.scale_loss.")
     stash.open_pass.scaler, stash.open_pass.scale = scaler, scaler.loss_scale()
-    with wrap.installed(False):
+    with without_function_modes():
         stash.unscale()
 
 
 def _master_params_to_model_params(optimizer: Any) -> None:
-    _, masters = optimizer._amp_stash.split()
-    write_to_model(masters)
-    mark_in_step(masters)
+    write_to_model(optimizer._amp_stash.masters)
 
 
 _METHODS: dict[str, Callable[..., Any]] = {

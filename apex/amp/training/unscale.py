@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from apex import _torch_private, kernels
-from apex.amp.masters import Master, take_model_edits
 from apex.amp.scaler import LossScaler
-from apex.amp.training.model_grads import DeferredGrads
-from apex.optimizers.master_parameter import MasterParameter
+from apex.amp.training import model_grads
+from apex.optimizers.masters import Master, follow_model
 
 
 class ScaledPass:
@@ -26,11 +25,12 @@ class ScaledPass:
     ) -> None:
         self.scaler, self.scale = scaler, float(scaler.loss_scale())
         self.plain, self.masters = plain, masters
-        take_model_edits([master for master in masters if master.param.shape != master.weight.shape])
+        follow_model(masters)
+        model_grads.follow_edits(masters)
+        model_grads.release(masters)
         for master in masters:
-            master.follow_cleared_grad()
-            earlier = master.weight.grad
-            master.param.grad = None
+            earlier = master.weight.grad if master.noted_grad or carry else None
+            master.param.grad = master.noted_grad = None
             if carry and earlier is not None:
                 master.param.grad, master.weight.grad = (earlier * self.scale).to(master.param.dtype), None
         self.earlier = [_set_aside(param, self.scale if carry else None) for param in plain]
@@ -44,25 +44,27 @@ class ScaledPass:
         for param, earlier in zip(self.plain, self.earlier, strict=True):
             param.grad = earlier
         for master in self.masters:
-            master.param.grad = master.seen_grad = None
+            master.param.grad = master.noted_grad = None
 
-    def finish(self, deferred: DeferredGrads | None) -> None:
-        """gradient = new / scale + earlier, with the scaler's flag set if a new one is not finite."""
+    def finish(self, defer: bool) -> None:
+        """gradient = new / scale + earlier, with the scaler's flag set if a new one is not finite.
+
+        With `defer` the masters' gradients are left for a fused step to unscale as it reads them.
+        """
         work = _Unscaling(self.scaler, self.scale)
         for param, earlier in zip(self.plain, self.earlier, strict=True):
             new = param.grad
             param.grad = earlier if new is None else work.add(new, earlier, param, in_place=True)
         for master in self.masters:
-            master.note_grad()
             if (new := master.param.grad) is None:
                 continue
             weight, earlier = master.weight, master.weight.grad
-            can_wait = earlier is None and isinstance(weight, MasterParameter) and _suits_kernels(new)
-            if deferred is not None and can_wait and master.param.requires_grad:
+            if defer and earlier is None and _suits_kernels(new):
                 work.check_only.append(new)
-                deferred.defer(master, new, 1 / self.scale)
+                master.scaled_grad = new, 1 / self.scale
             else:
                 weight.grad = work.add(new, earlier, weight, in_place=False)
+            model_grads.note(master, new)
         work.run()
 
 
@@ -101,7 +103,8 @@ class _Unscaling:
             out = new if in_place else torch.empty_like(weight, requires_grad=False)
             columns, row = self.first, (new, out)
         else:
-            out = new if in_place else earlier
+            # Into the tensor that was there, as autograd does: a CUDA graph may know its address.
+            out = new if in_place and _torch_private.is_view(new) else earlier
             columns, row = self.accumulated, (new, earlier, out)  # type: ignore[assignment]
         for column, tensor in zip(columns, row, strict=True):
             column.append(tensor)

@@ -59,7 +59,7 @@ CPU_WRITES = {
     "numpy": lambda m: m.weight.detach().numpy().__setitem__((3, 3), 9),
     "array": lambda m: np.asarray(m.weight.detach()).__setitem__((3, 3), 9),
     "apply": lambda m: m.weight.detach().apply_(abs),
-    "thread without the mode": lambda m: in_thread(lambda: m.weight.data.mul_(0.5)),
+    "thread without the mode": lambda m: in_thread(lambda: m.weight.detach().mul_(0.5)),
 }
 
 

@@ -19,7 +19,7 @@ from torch import nn
 
 from apex import amp
 from apex.optimizers import FusedAdam, FusedMixedPrecisionLamb
-from apex.optimizers.master_parameter import MasterParameter, ScaledGrad
+from apex.optimizers.watching import MasterWeight
 
 
 def loss_with_gradients(params, grads):
@@ -82,17 +82,17 @@ def test_own_masters_keep_small_steps_and_follow_edits(device, kind, dtype):
 @each_optimizer
 def test_step_takes_a_scaled_gradient_and_writes_the_model(device, make, monkeypatch):
     plain = make(make_params(device))
-    masters = [MasterParameter(param.detach().clone()) for param in params_of(plain)]
-    for master, param in zip(masters, params_of(plain), strict=True):
-        master.model_param = master.detach().half()
-        master.scaled_grad = ScaledGrad(torch.randn_like(master.model_param), 1 / 64)
-        param.grad = master.scaled_grad.values.float() / 64
-    monkeypatch.setattr(MasterParameter, "grad", property())  # any look at it fails
-    plain.step(), make(masters).step()
+    model = nn.ParameterList(twins(params_of(plain)))
+    _, mixed = amp.initialize(model, make(model.parameters()), opt_level="O2", loss_scale=64, verbosity=0)
+    with amp.scale_loss(loss_with_gradients(model, [torch.randn_like(p) for p in model]), mixed) as loss:
+        loss.backward()
+        for param, half in zip(params_of(plain), model, strict=True):
+            param.grad = half.grad.float() / 64
+    monkeypatch.setattr(MasterWeight, "grad", MasterWeight.grad.getter(lambda _: pytest.fail("it was made")))
+    plain.step(), mixed.step()
     monkeypatch.undo()
-    assert_near(masters, params_of(plain))
-    assert_same([master.model_param for master in masters], [master.detach().half() for master in masters])
-    assert all(master.model_is_current for master in masters)
+    assert_near(params_of(mixed), params_of(plain))
+    assert_same(model, [master.detach().half() for master in params_of(mixed)])
 
 
 @each_optimizer

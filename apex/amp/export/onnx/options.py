@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from apex.amp.state import half_dtype_of
+from apex.amp.model import half_dtype_of
 
 _PACKAGES = ("onnx", "onnx_ir", "onnxscript", "onnxruntime", "tqdm")
 _PRECISIONS = ("fp16", "bf16", "fp32")

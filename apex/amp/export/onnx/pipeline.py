@@ -24,7 +24,7 @@ from apex.amp.export.onnx.request import Request
 from apex.amp.export.onnx.scopes import modules_of_nodes
 from apex.amp.export.onnx.tidy import tidy
 from apex.amp.export.onnx.worker import Build
-from apex.amp.export.weights import fp32_weights
+from apex.amp.stand_ins import fp32_weights
 
 _RETRIES = 2
 # torch's exporters keep their state in globals, so two at once would break each other.

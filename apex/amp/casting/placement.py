@@ -1,0 +1,83 @@
+"""The place of the casting mode on a thread's stack of function modes."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterator
+
+from torch.overrides import TorchFunctionMode
+
+from apex._torch_private import default_device_mode, function_modes, set_function_modes
+from apex.amp.state import thread
+
+
+class CastingMode(TorchFunctionMode):
+    """What these functions look for. `apex.amp.wrap` has the mode itself."""
+
+
+class BelowCasts:
+    """Marks a mode that is to see each op as the casts have left it."""
+
+
+def installed_mode() -> CastingMode | None:
+    for mode in function_modes():
+        if isinstance(mode, CastingMode):
+            return mode
+    return None
+
+
+def install(mode: CastingMode) -> None:
+    """Put the mode under the others of this thread, where the end of their `with` blocks cannot pop it."""
+    if installed_mode() is None:
+        _insert_at_bottom(mode)
+        if thread.mode_guard is None and threading.current_thread() is not threading.main_thread():
+            thread.mode_guard = _UninstallAtThreadEnd()
+
+
+def uninstall() -> None:
+    if (mode := installed_mode()) is not None:
+        _remove(mode)
+
+
+@contextlib.contextmanager
+def below_casts(mode: TorchFunctionMode) -> Iterator[None]:
+    _insert_at_bottom(mode)
+    try:
+        yield
+    finally:
+        _remove(mode)
+
+
+def _insert_at_bottom(mode: TorchFunctionMode) -> None:
+    modes = function_modes()
+    lowest = [other for other in modes if other is default_device_mode() or isinstance(other, BelowCasts)]
+    modes.insert(modes.index(lowest[-1]) + 1 if lowest else 0, mode)
+    set_function_modes(modes)
+
+
+def _remove(mode: TorchFunctionMode) -> None:
+    set_function_modes([other for other in function_modes() if other is not mode])
+
+
+@contextlib.contextmanager
+def lifted() -> Iterator[CastingMode | None]:
+    """Run a block without the mode, which it yields if it was on."""
+    mode = installed_mode()
+    if mode is not None:
+        uninstall()
+    try:
+        yield mode
+    finally:
+        uninstall() if mode is None else install(mode)
+
+
+class _UninstallAtThreadEnd:
+    """Left to torch, the mode is released after `join` returns, which aborts a process that is exiting."""
+
+    def __init__(self) -> None:
+        self.owner = threading.get_ident()
+
+    def __del__(self) -> None:
+        if threading.get_ident() == self.owner:
+            uninstall()

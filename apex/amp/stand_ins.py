@@ -1,0 +1,187 @@
+"""Float32 stand-ins for a model's 16-bit tensors, which only one thread sees.
+
+Tracers read a model's weights before they run it, so it is the modules' dicts that answer with stand-ins. The
+weights and their masters stay as they are, and other threads go on using them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from apex import _torch_private
+from apex.amp.casting.cache import with_values
+from apex.amp.levels import HALF_DTYPES
+from apex.amp.model import own_tensors, state_dict_hook
+from apex.amp.state import process
+from apex.optimizers.masters import current_values
+
+
+class StandIns:
+    """`wanted(module)` says whether this thread is to see stand-ins in that module just now."""
+
+    def __init__(self, wanted: Callable[[nn.Module], bool]) -> None:
+        self.wanted, self.thread_id = wanted, threading.get_ident()
+        self.are_eager = False  # in a call that may be trained through
+        self.covered: dict[nn.Module, None] = {}
+        self.made: dict[int, tuple[Any, Any]] = {}  # by the id of the original, so tied tensors stay tied
+        self.assigned: dict[tuple[int, str], Any] = {}  # what a tracer has put in a stand-in's place
+
+    def cover(self, module: nn.Module) -> None:
+        if not isinstance(module, torch.jit.ScriptModule) and module not in self.covered:
+            self.covered[module] = None
+            for name in _torch_private.SLOTS:
+                if not isinstance(slots := vars(module)[name], _Slots):
+                    vars(module)[name] = _Slots(module, slots)
+
+    def forget(self) -> None:
+        """After a trace: the next one gets the weights as they are then."""
+        self.made.clear()
+        self.assigned.clear()
+
+    def of(self, owner: nn.Module, value: Any) -> Any:
+        if id(value) not in self.made:
+            with _torch_private.unobserved(), torch.inference_mode(False):
+                stand_in = (
+                    self._of_tensor(owner, value) if isinstance(value, Tensor) else self._of_script(value)
+                )
+            self.made[id(value)] = value, stand_in
+        return self.made[id(value)][1]
+
+    def _of_tensor(self, owner: nn.Module, tensor: Tensor) -> Tensor:
+        hook = state_dict_hook(owner)
+        master = None if hook is None else hook.masters.get(tensor)
+        values = tensor.detach().float() if master is None else current_values(master)
+        return nn.Parameter(values, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else values
+
+    def _of_script(self, script: nn.Module) -> nn.Module:
+        """A traced parent shares its TorchScript children with the model, so these are copied whole."""
+        twin = copy.deepcopy(script)
+        for original, copied in zip(script.modules(), twin.modules(), strict=True):
+            for name, tensor in own_tensors(original):
+                if tensor.dtype in HALF_DTYPES:
+                    stand_in = self.of(original, tensor)
+                    setattr(copied, name, with_values(tensor, stand_in.data) if self.are_eager else stand_in)
+        return twin
+
+    @contextlib.contextmanager
+    def for_all_threads(self) -> Iterator[None]:
+        """For dynamo, which reads the dicts from C."""
+        views = [
+            (module, name, vars(module)[name]) for module in self.covered for name in _torch_private.SLOTS
+        ]
+        for module, name, view in views:
+            vars(module)[name] = dict(view.items())
+        try:
+            yield
+        finally:
+            for module, name, view in views:
+                vars(module)[name] = view
+
+
+class _Slots(dict[str, Any]):
+    """Takes the place of a module's dict of parameters, buffers or children, and writes through to it."""
+
+    def __init__(self, module: nn.Module, original: dict[str, Any]) -> None:
+        super().__init__(original)
+        self.module, self.original = module, original
+
+    def _stand_ins_for(self, name: str) -> StandIns | None:
+        value = dict.get(self, name)
+        for stand_ins in reversed(process.stand_ins):
+            if stand_ins.thread_id == threading.get_ident() and self.module in stand_ins.covered:
+                owner = value if isinstance(value, nn.Module) else self.module
+                if _is_half(value) and stand_ins.wanted(owner):
+                    return stand_ins
+        return None
+
+    def __getitem__(self, name: str) -> Any:
+        value = dict.__getitem__(self, name)
+        if torch.compiler.is_dynamo_compiling() or (stand_ins := self._stand_ins_for(name)) is None:
+            return value
+        key = id(self), name
+        return stand_ins.assigned[key] if key in stand_ins.assigned else stand_ins.of(self.module, value)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if (stand_ins := self._stand_ins_for(name)) is not None:
+            stand_ins.assigned[id(self), name] = value
+        else:
+            dict.__setitem__(self, name, value)
+
+    def __iter__(self) -> Iterator[str]:  # so that `dict(slots)` asks `__getitem__`
+        return dict.__iter__(self)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
+
+    def items(self) -> Any:
+        return [(name, self[name]) for name in self]
+
+    def values(self) -> Any:
+        return [self[name] for name in self]
+
+    def copy(self) -> dict[str, Any]:
+        return dict(self.items())
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return dict, (), None, None, iter(dict.items(self))
+
+    def released(self) -> dict[str, Any]:
+        for name in self.original.keys() - self.keys():
+            del self.original[name]
+        self.original.update(dict.items(self))
+        return self.original
+
+
+def _is_half(value: Any) -> bool:
+    with _torch_private.without_function_modes():
+        if isinstance(value, torch.jit.ScriptModule):
+            return any(tensor.dtype in HALF_DTYPES for tensor in (*value.parameters(), *value.buffers()))
+        return type(value) in (Tensor, nn.Parameter) and value.dtype in HALF_DTYPES
+
+
+@contextlib.contextmanager
+def standing_in(modules: Iterable[nn.Module], wanted: Callable[[nn.Module], bool]) -> Iterator[StandIns]:
+    """Modules that are cast, copied or loaded during the block are covered too."""
+    stand_ins = StandIns(wanted)
+    with process.export_lock:
+        process.stand_ins = [*process.stand_ins, stand_ins]
+        for module in list(modules):
+            stand_ins.cover(module)
+    try:
+        yield stand_ins
+    finally:
+        with process.export_lock:
+            process.stand_ins = [other for other in process.stand_ins if other is not stand_ins]
+            for module in stand_ins.covered:
+                if all(module not in other.covered for other in process.stand_ins):
+                    vars(module).update({name: vars(module)[name].released() for name in _views_of(module)})
+
+
+def _views_of(module: nn.Module) -> list[str]:
+    return [name for name in _torch_private.SLOTS if isinstance(vars(module)[name], _Slots)]
+
+
+def fp32_weights(models: Iterable[nn.Module]) -> contextlib.AbstractContextManager[StandIns]:
+    """For a block of this thread, the models have their masters, or else their 16-bit tensors upcast."""
+    modules = {module for model in models for module in model.modules()}
+    return standing_in(modules, modules.__contains__)
+
+
+def save_pretrained(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """transformers writes the parameters' dtype into the config, and later loads the weights in it."""
+    with fp32_weights([model]):
+        return type(model).save_pretrained(model, *args, **kwargs)
+
+
+def save_pretrained_in_float32(model: nn.Module) -> None:
+    for module in model.modules():
+        if hasattr(type(module), "save_pretrained"):
+            vars(module).setdefault("save_pretrained", functools.partial(save_pretrained, module))

@@ -1,0 +1,218 @@
+"""Master weights: the tie between a 16-bit weight and the float32 tensor that an optimizer updates.
+
+One rule makes the two a single weight: where the model's element is not its master's, rounded, the model has
+been edited and is right. That needs no record and no host sync, but an edit of a master must reach the model
+before the rule is applied. `watching.py` sees to that; memory that has been handed out beyond its sight is
+compared with a snapshot instead.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from apex import _torch_private, kernels
+from apex._torch_private import local_shard
+from apex._tracing import is_capturing_graph
+
+
+class Master:
+    version_at_load = 0  # of `param`
+    is_bound = False  # to an optimizer
+    is_copy = False  # made by deepcopy or pickle
+    is_parked = False  # kept in host memory while nobody looks at it
+    is_stepping = False  # the optimizer is writing `weight`, which is the truth for now
+    seen: Tensor | None = None  # `weight` as last rounded, while others can write to it unseen
+    displaced: Tensor | None = None  # `weight` before an edit of the model that may yet be undone
+    scaled_grad: tuple[Tensor, float] | None = None  # the gradient as values and a factor, until it is read
+    noted_grad: Any = None  # the model's gradient that the master has taken in, and its version
+
+    def __init__(self, param: Tensor, values: Tensor) -> None:
+        self.param = param
+        self.weight: Tensor = nn.Parameter(values.data.to(torch.float32, copy=True))
+        self.version_at_load = _torch_private.version(param)
+
+    @property
+    def has_grad(self) -> bool:
+        return self.scaled_grad is not None or self.weight.grad is not None
+
+    def __getstate__(self) -> dict[str, Any]:
+        kept = ("param", "weight", "is_parked", "seen", "displaced")
+        return {"is_copy": True, **{name: getattr(self, name) for name in kept}}
+
+
+@contextlib.contextmanager
+def unwatched() -> Iterator[None]:
+    """For our own work on weights, which no mode or subclass is to see."""
+    with _torch_private.without_function_modes(), torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+def _params(masters: Sequence[Master]) -> list[Tensor]:
+    return [local_shard(master.param) for master in masters]
+
+
+def _weights(masters: Sequence[Master]) -> list[Tensor]:
+    return [local_shard(master.weight) for master in masters]
+
+
+def _unversioned(params: list[Tensor]) -> list[Tensor]:
+    """Like any write through `.data`, ours must not fail a backward pass that is still to come."""
+    return [param.data for param in params]
+
+
+def follow_model(masters: Sequence[Master]) -> None:
+    """Bring each master to the device and shape that its weight has now."""
+    for master in masters:
+        param, weight = master.param, master.weight
+        if weight.shape != param.shape:
+            weight.data, weight.grad = param.detach().float(), None
+            master.seen = master.displaced = None
+        elif weight.device != param.device:
+            _move(master, param.device)
+
+
+def _move(master: Master, device: torch.device) -> None:
+    weight, non_blocking = master.weight, device.type != "cpu"
+    master.seen, master.displaced = (
+        tensor if tensor is None else tensor.to(device, non_blocking=non_blocking)
+        for tensor in (master.seen, master.displaced)
+    )
+    values = weight.detach().to(device, non_blocking=non_blocking)
+    if master.is_bound:
+        grad, weight.grad, weight.data = weight.grad, None, values
+        weight.grad = grad if grad is None else grad.to(device)
+    else:
+        master.weight = nn.Parameter(values)
+
+
+def park(masters: Sequence[Master]) -> None:
+    """A master that no optimizer updates matters only to checkpoints and exports, and leaves the device."""
+    for master in masters:
+        master.is_parked = True
+        if not master.weight.is_meta:
+            _move(master, torch.device("cpu"))
+
+
+def show_edits(masters: Sequence[Master]) -> None:
+    """Show the model what has been written to memory that `expose` handed out."""
+    exposed = [master for master in masters if master.seen is not None and not master.is_stepping]
+    if not exposed or is_capturing_graph():  # a replay would write to snapshots that are gone
+        return
+    with unwatched():
+        follow_model(exposed)
+        snapshots = {master: seen for master in exposed if (seen := master.seen) is not None}
+        exposed = list(snapshots)
+        kernels.show_edits(_unversioned(_params(exposed)), _weights(exposed), list(snapshots.values()))
+        for master in exposed:
+            if not has_alias(master):
+                master.seen = None
+                if master.is_parked:
+                    park([master])
+
+
+def has_alias(master: Master) -> bool:
+    return _torch_private.tensors_on(local_shard(master.weight).untyped_storage()) > 1
+
+
+def expose(masters: Sequence[Master]) -> None:
+    """From now on others may write to these masters unseen. They must be in step with the model."""
+    with unwatched():
+        for master in masters:
+            if master.seen is None:
+                master.seen = torch.empty_like(local_shard(master.param))
+        kernels.scale(_weights(masters), [master.seen for master in masters], 1.0)  # type: ignore[misc]
+
+
+def take_edits(masters: Sequence[Master]) -> None:
+    """Bring the model's edits into the masters. Elements that were not edited keep their low bits."""
+    show_edits(masters)
+    with unwatched():
+        follow_model(masters)
+        for master in masters:
+            if master.displaced is not None:
+                _restore_displaced(master, master.displaced)
+        kernels.take_edits(_params(masters), _weights(masters))
+        _renew_snapshots(masters)
+
+
+def _restore_displaced(master: Master, displaced: Tensor) -> None:
+    param, weight = local_shard(master.param), local_shard(master.weight)
+    is_undone = (weight.to(param.dtype) != param) & (displaced.to(param.dtype) == param)
+    weight.copy_(torch.where(is_undone, displaced, weight))
+
+
+def write_to_model(masters: Sequence[Master], bump_versions: bool = True) -> None:
+    with unwatched():
+        params = _params(masters)
+        kernels.scale(_weights(masters), params if bump_versions else _unversioned(params), 1.0)
+        _renew_snapshots(masters)
+
+
+def _renew_snapshots(masters: Sequence[Master]) -> None:
+    if (exposed := [master for master in masters if master.seen is not None]) and not is_capturing_graph():
+        expose(exposed)
+
+
+def before_fused_update(masters: Sequence[Master]) -> None:
+    """What `take_edits` does beyond the comparison that an update kernel makes as it passes."""
+    follow_model(masters)
+    if unsettled := [m for m in masters if m.seen is not None or m.displaced is not None]:
+        take_edits(unsettled)
+        for master in unsettled:
+            master.displaced = None
+
+
+after_fused_update = _renew_snapshots
+
+
+def edited_in_model(masters: Sequence[Master]) -> list[Master]:
+    """Those that the model differs from, for one host sync."""
+    show_edits(masters)
+    with unwatched():
+        follow_model(masters)
+        params = _params(masters)
+        differences = [torch.empty_like(param) for param in params]
+        kernels.scale(_weights(masters), differences, 1.0)
+        kernels.axpby(1.0, differences, -1.0, params, differences)
+        largest = kernels.max_norms(differences).tolist()
+    return [master for master, difference in zip(masters, largest, strict=True) if difference > 0]
+
+
+def hand_out(masters: Sequence[Master]) -> list[Master]:
+    """Get masters ready to stand in a state dict, where EMA code writes to them. Returns the edited ones."""
+    masters = [master for master in masters if not master.param.is_meta]
+    resting = [master for master in masters if not master.is_stepping]
+    edited = edited_in_model(resting)
+    with unwatched():
+        # An average that is swapped in for a checkpoint will be swapped out again.
+        earlier = [(m, local_shard(m.weight).clone()) for m in edited if m.displaced is None]
+        take_edits(resting)
+        for master, values in earlier:
+            master.displaced = values
+    expose(masters)
+    return edited
+
+
+def current_values(master: Master) -> Tensor:
+    """A copy of the weight in float32, on its device. The master stays as it is."""
+    show_edits([master])
+    with unwatched():
+        if master.weight.shape != master.param.shape:
+            return master.param.detach().float()
+        values = master.weight.detach().to(master.param.device, copy=True)
+        if not master.is_stepping:
+            kernels.take_edits(_params([master]), [local_shard(values)])
+        return values
+
+
+def load(master: Master, values: Tensor) -> None:
+    """For a checkpoint whose values the model is about to get as well."""
+    if values.shape == master.weight.shape:
+        with unwatched():
+            master.weight.copy_(values)
+            master.displaced, master.version_at_load = None, _torch_private.version(master.param)
