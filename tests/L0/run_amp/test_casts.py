@@ -115,9 +115,9 @@ def test_attention_layer_casts_its_products_but_not_its_softmax(device):
     layer, _ = set_up("O1", nn.MultiheadAttention(8, 2), device=device)
     x = torch.randn(3, 2, 8, device=device)
     with OpLog() as log:
-        layer(x, x, x)
+        _, probabilities = layer(x, x, x, average_attn_weights=False)
     assert log.dtypes_of("addmm", "mm", "bmm") == {f16}
-    assert log.dtypes_of("_softmax") == {f32}
+    assert probabilities.dtype is f32 and not torch.equal(probabilities, probabilities.half().float())
 
 
 @pytest.mark.parametrize("need_weights", [True, False])
