@@ -32,7 +32,7 @@ SIMULATED_NOTICE = (
 
 def parts() -> dict[str, list[str]]:
     """The arguments of `python` for each part, in the order in which they run."""
-    emulate = ["-c", "from cuda_sim import apex_kernels; apex_kernels.library()"]
+    emulate = ["-c", "import torch, cuda_sim; cuda_sim.apex_kernels.library()"]
     pytest = ["-m", "pytest", "-q", "-rfEs", "--tb=short", "--disable-warnings", "-n", "auto"]
     return {
         "build": emulate if gpu.SIMULATED else ["setup.py", "-q", "build_ext", "--inplace", "--force"],
