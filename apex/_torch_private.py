@@ -86,7 +86,11 @@ _FX_TRACE = torch.fx.Tracer.trace.__code__
 
 def is_fx_tracing() -> bool:
     """In older versions of torch the flag is the process's, so the stack has to confirm it."""
-    return _fx_flag() and any(frame.f_code is _FX_TRACE for frame, _ in traceback.walk_stack(None))
+    return (
+        may_be_fx_tracing()
+        and _fx_flag()
+        and any(frame.f_code is _FX_TRACE for frame, _ in traceback.walk_stack(None))
+    )
 
 
 def is_recording_ops() -> bool:
@@ -97,7 +101,7 @@ def is_recording_ops() -> bool:
 
 
 def tensors_are_virtual() -> bool:
-    """Whether ops give fake, batched or dual tensors, or make_fx or a selective checkpoint records them."""
+    """Whether ops give fake, batched or dual tensors, or make_fx or a selective checkpoint sees them."""
     return (
         _C._are_functorch_transforms_active()
         or torch.autograd.forward_ad._current_level >= 0
@@ -107,6 +111,25 @@ def tensors_are_virtual() -> bool:
             and (_C._get_dispatch_mode(_FAKE) is not None or is_recording_ops() or may_be_in_checkpoint())
         )
     )
+
+
+_functorch_is_active = _C._are_functorch_transforms_active
+_forward_ad = torch.autograd.forward_ad
+
+
+def is_plain_eager() -> bool:
+    """A cheaper test than `tensors_are_virtual`, which any tracer, transform or dispatch mode fails."""
+    return not (
+        jit_tracing_state()
+        or dispatch_modes_in_thread()
+        or _functorch_is_active()
+        or _forward_ad._current_level >= 0
+    )
+
+
+def may_be_fx_tracing() -> bool:
+    """fx patches this method for the process while it traces, and so do make_fx and torch.export."""
+    return nn.Module.__call__ is not nn.Module._wrapped_call_impl
 
 
 @contextlib.contextmanager
@@ -256,8 +279,16 @@ def address(tensor_or_storage: Any) -> int:
     return tensor_or_storage._cdata
 
 
-def stream_of(tensor: torch.Tensor) -> Any:
-    return None if tensor.is_cpu else _C._accelerator_getStream(tensor.device.index)
+def stamp_of(weight: torch.Tensor, storage: torch.UntypedStorage) -> tuple[int, Any]:
+    """The storage's address, and what changes with any visible write; None if others can reach its memory.
+
+    The stream counts too: another one could read a copy before the cast that fills it has run.
+    """
+    key = storage._cdata
+    if _C._storage_Use_Count(key) > 2 or weight.is_inference() or (weight.is_cpu and storage.is_shared()):
+        return key, None
+    stream = None if weight.is_cpu else _C._accelerator_getStream(weight.get_device())
+    return key, (weight._cdata, weight._version, weight.shape, stream)
 
 
 def local_shard(tensor: torch.Tensor) -> torch.Tensor:
@@ -286,6 +317,17 @@ SLOTS = "_parameters", "_buffers", "_modules"
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:
     return module._parameters
+
+
+def first_parameter(module: nn.Module) -> torch.Tensor | None:
+    """`next(module.parameters())`, at a tenth of its cost."""
+    for parameter in module._parameters.values():
+        if parameter is not None:
+            return parameter
+    for child in module._modules.values():
+        if child is not None and (parameter := first_parameter(child)) is not None:
+            return parameter
+    return None
 
 
 def own_buffers(module: nn.Module) -> dict[str, Any]:

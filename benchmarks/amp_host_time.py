@@ -1,8 +1,8 @@
 """The host's time to issue a step under amp, against torch.autocast.
 
 At small batch sizes that is what a GPU waits for. The CPU shows it on models too narrow for arithmetic to
-matter: 12 layers of width 16, on 4 tokens in bfloat16, with one thread and oneDNN off. Each side has a process
-of its own; they take turns, and the best time of the calling thread counts.
+matter: 12 layers of width 16, on 4 tokens in bfloat16, with one thread and oneDNN off. Each side has its
+own process; they take turns, and the best time of the calling thread counts.
 """
 
 import argparse
@@ -106,7 +106,9 @@ def main() -> None:
     for case in ((name, work) for name in ("BERT", "Llama") for work in WORKS):
         turns = [[take_turn(side, case) for side in sides] for _ in range(options.turns)]
         ours, peer = map(min, zip(*turns, strict=True))
-        print(f"| {' | '.join(case)} | {ours * 1e3:.2f} | {peer * 1e3:.2f} | {peer / ours:.2f}x |", flush=True)
+        print(
+            f"| {' | '.join(case)} | {ours * 1e3:.2f} | {peer * 1e3:.2f} | {peer / ours:.2f}x |", flush=True
+        )
     for pipe in sides.values():
         pipe.send(None)
 

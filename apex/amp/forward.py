@@ -15,10 +15,10 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from apex import _torch_private
-from apex._nested import cast_floats, map_nested
+from apex._nested import cast_floats, map_nested, tensors_in
 from apex._tracing import is_capturing_graph, is_symbolic_tracing, is_tracing
 from apex.amp import wrap
-from apex.amp.casting import decorators, replicas, table
+from apex.amp.casting import decorators, placement, replicas, table
 from apex.amp.casting import policy as policies
 from apex.amp.casting.policy import Policy
 from apex.amp.levels import HALF_DTYPES, Properties
@@ -28,6 +28,7 @@ from apex.amp.training import ranks
 from apex.optimizers import masters as master_weights
 from apex.optimizers.masters import Master
 
+_MODULES_IN_A_LARGE_PART = 5
 _CALLS_THAT_LOOK_FOR_AVERAGES = frozenset(4**power for power in range(8))
 
 
@@ -38,6 +39,8 @@ class Forward:
     DataParallel replicas each get a method that is bound to themselves.
     """
 
+    is_all_half = False  # a large part of a 16-bit model, with no float32 tensor of its own
+
     def __init__(self, module: nn.Module) -> None:
         self.module = module
         self.own_forward = vars(module).get("forward")  # another library's wrapper, if any
@@ -47,8 +50,11 @@ class Forward:
         attributes.pop("forward", None)
         # In this order: a method is unpickled by looking its name up, so `__setstate__` has to come first.
         attributes["_amp_forward"] = self
-        attributes["forward"] = MethodType(_forward_like(type(self.module)), self.module)
+        attributes["forward"] = MethodType(self._method(), self.module)
         attributes[_torch_private.REPLICATE_METHOD] = self.replicate
+
+    def _method(self) -> FunctionType:
+        return _shared_forward_like(type(self.module))  # type: ignore[arg-type]
 
     def detach(self) -> None:
         attributes = vars(self.module)
@@ -70,7 +76,10 @@ class Forward:
     def run(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         if is_symbolic_tracing():
             return self._call(module, args, kwargs)
-        if getattr(module, "_amp_keeps_fp32", False):
+        if self.is_all_half and _needs_no_mode(args, kwargs):
+            with placement.lifted():
+                return self._call(module, args, kwargs)
+        if "_amp_keeps_fp32" in module.__dict__:
             args, kwargs = map_nested((args, kwargs), upcast)
             with policies.disable_casts():
                 return self._call(module, args, kwargs)
@@ -102,6 +111,20 @@ def _forward_like(module_type: type[nn.Module]) -> FunctionType:
     return function
 
 
+_shared_forward_like = functools.lru_cache(_forward_like)  # so that like layers share their compiled code
+
+
+def _needs_no_mode(args: Any, kwargs: Any) -> bool:
+    """With no float32 coming in either, the mode has nothing to do there, and costs a sixth of a step."""
+    if is_tracing() or thread.export or (policy := policies.configured_policy()) is None or policy.by_lists:
+        return False
+    with _torch_private.without_function_modes():
+        values = [
+            v for arg in (*args, *kwargs.values()) for v in (arg.values() if type(arg) is dict else [arg])
+        ]
+        return all(tensor.dtype is not torch.float32 for tensor in tensors_in(values))
+
+
 class ModelForward(Forward):
     """Brings the policy to the calling thread, and casts the inputs and outputs of a cast model."""
 
@@ -118,9 +141,12 @@ class ModelForward(Forward):
         if (dtype := properties.cast_model_type) in HALF_DTYPES:
             self.masters = masters_in(module)
             self.keeps_modules = any("_amp_keeps_fp32" in vars(part) for part in module.modules())
-            if self.keeps_modules or brings_float32(module):
+            if brings_float32(module):
                 self.own_policy = Policy.for_cast_model(dtype)
                 vars(module)["__prepare_scriptable__"] = self.scriptable
+
+    def _method(self) -> FunctionType:
+        return _forward_like(type(self.module))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -191,7 +217,12 @@ class ModelForward(Forward):
                     if master.scaled_grad is not None:
                         master.weight.grad  # noqa: B018
             widened = sum([master.param.dtype is not dtype for master in masters])
-        return Policy.for_cast_model(dtype) if dtype and 0 < widened < len(masters) else None
+        if not (dtype and 0 < widened < len(masters)):
+            return None
+        for part in self.module.modules():
+            if "_amp_forward" in vars(part):
+                part._amp_forward.is_all_half = False  # type: ignore[union-attr]
+        return Policy.for_cast_model(dtype)
 
     def _run_compiled(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         if policies.configured_policy() is None and self.own_policy is None:
@@ -259,14 +290,11 @@ def wrap_model(
         scripted = [m for m in _rejecting_other_dtypes(model) if isinstance(m, torch.jit.ScriptModule)]
         for module in scripted:  # a hook: TorchScript keeps the compiled method in the `forward` attribute
             nn.Module.register_forward_pre_hook(module, upcast_inputs)
-        for module in (*parts, *_rejecting_other_dtypes(model)):
-            is_plain = module is not model and not isinstance(module, torch.jit.ScriptModule)
-            if (
-                is_plain
-                and "_amp_forward" not in vars(module)
-                and type(module).forward is not nn.Module.forward
-            ):
+        all_half = [] if properties.patch_torch_functions else list(_all_half_parts(model))
+        for module in (*parts, *_rejecting_other_dtypes(model), *all_half):
+            if module is not model and "_amp_forward" not in vars(module) and _has_python_forward(module):
                 Forward(module).attach()
+                vars(module)["_amp_forward"].is_all_half = module in all_half
     if (earlier := vars(model).get("_amp_forward")) is None:
         forward.attach()
     else:  # the method may be under another library's wrapper by now, and finds the new object anyway
@@ -294,3 +322,15 @@ def _rejecting_other_dtypes(module: nn.Module) -> Iterator[nn.Module]:
     else:
         for child in module.children():
             yield from _rejecting_other_dtypes(child)
+
+
+def _has_python_forward(module: nn.Module) -> bool:
+    return not isinstance(module, torch.jit.ScriptModule) and type(module).forward is not nn.Module.forward
+
+
+def _all_half_parts(module: nn.Module) -> Iterator[nn.Module]:
+    for child in module.children():
+        if brings_float32(child) or not _has_python_forward(child):
+            yield from _all_half_parts(child)
+        elif len(list(child.modules())) >= _MODULES_IN_A_LARGE_PART:
+            yield child

@@ -82,12 +82,10 @@ def cast_model(model: nn.Module, properties: Properties, kept: Collection[nn.Mod
 
 
 def brings_float32(model: nn.Module) -> bool:
-    """Whether a buffer of this 16-bit model can turn its activations into float32."""
-    return any(
-        buffer.dtype is torch.float32
-        for module in model.modules()
-        if not isinstance(module, _torch_private.BatchNorm)
-        for buffer in module.buffers(recurse=False)
+    """Whether a buffer or a kept weight of this 16-bit model can turn its activations into float32."""
+    modules = (module for module in model.modules() if not isinstance(module, _torch_private.BatchNorm))
+    return bool(kept_modules(model)) or any(
+        t.dtype is torch.float32 for m in modules for _, t in own_tensors(m)
     )
 
 

@@ -8,8 +8,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import re
+import sys
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -25,6 +26,7 @@ from apex.amp.casting.callsite import call_from, hide_our_frames, intercepted_fr
 from apex.amp.casting.placement import uninstall
 from apex.amp.casting.policy import BackwardCall, policy_in_force
 from apex.amp.casting.rules import Args, Call, Kwargs, Rule
+from apex.amp.casting.shortcuts import Shortcut, as_it_is, shortcut_for
 from apex.amp.levels import HALF_DTYPES
 from apex.amp.state import package_of, process, thread
 
@@ -36,64 +38,43 @@ _TAKE_FUNCTIONS = {"tag_activation_checkpoint": (0,), "cond": (1, 2)}  # at thes
 _SERIALISERS = ("torch", "onnx", "onnx_ir", "onnxscript", "safetensors")
 _ABOUT_DTYPES = re.compile("Half|BFloat16|float16|dtype|scalar type|same type|precision", re.IGNORECASE)
 _MOST_ROUTES = 10_000
-# Torch's arithmetic promotes by itself, with the same result as a cast.
-_ARITHMETIC = frozenset(
-    spelling.format(name)
-    for name in ("add", "sub", "mul", "div", "truediv", "eq", "ne", "lt", "le", "gt", "ge")
-    for spelling in ("{}", "__{}__", "__r{}__")
-)
-# The ops that a model calls most. They do not warn, so they need not be called from the user's line.
-_FREQUENT = _ARITHMETIC | {
-    "__get__", "__getitem__", "__len__", "__matmul__", "__neg__", "__pow__", "addmm", "bmm", "cat", "chunk",
-    "contiguous", "dim", "dropout", "embedding", "expand", "flatten", "float", "gelu", "is_floating_point",
-    "layer_norm", "linear", "matmul", "mean", "neg", "numel", "permute", "pow", "relu", "reshape", "rsqrt",
-    "sigmoid", "silu", "size", "split", "squeeze", "tanh", "transpose", "unsqueeze", "view",
-}  # fmt: skip
-
-
-class Route(NamedTuple):
-    """What the mode does about one function."""
-
-    prepare: Callable[[Any, Args, Kwargs], Call] | None
-    is_frequent: bool
+Prepare = Callable[[Any, Args, Kwargs], Call]
 
 
 class CastMode(placement.CastingMode):
-    """Applies the policy in force to each op that has a rule. It holds no state of its own."""
+    """Applies the policy in force to each op that has a rule.
+
+    Torch hands a thread's modes to autograd's workers, so that of a backward pass brings its caller along.
+    """
+
+    def __init__(self, caller: BackwardCall | None = None) -> None:
+        self.caller = caller
 
     def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
         if is_dynamo_compiling():
             return _call_under_dynamo(func, args, kwargs or {})
-        prepare, is_frequent = process.routes.get(func) or _find_route(func)
-        call = func
+        shortcut, prepare = process.routes.get(func) or _find_route(func)
         try:
-            if not (forward_grad_enabled() or torch.is_inference_mode_enabled()):
-                prepare = functools.partial(_inside_function, prepare)
-            if prepare is not None:
-                call, args, kwargs = prepare(func, args, kwargs or {})
+            if not (forward_grad_enabled() or torch.is_inference_mode_enabled()):  # in a custom Function
+                late = decorators.cast_for_late_function(args, kwargs or {})
+                if late is not None:
+                    shortcut, (args, kwargs) = as_it_is, late
+            if shortcut is as_it_is:
+                return func(*args, **kwargs) if kwargs else func(*args)
+            if self.caller is not None:
+                thread.backward_caller = self.caller
+            if shortcut is not None and (cast := shortcut(args, kwargs)) is not None:
+                return func(*cast, **kwargs) if kwargs else func(*cast)
+            call, args, kwargs = (prepare or _unchanged)(func, args, kwargs or {})
             try:
-                if is_frequent:
-                    return call(*args, **kwargs) if kwargs else call(*args)
-                return call_from(intercepted_frame(), call, args, kwargs or {})
+                return call_from(intercepted_frame(), call, args, kwargs)
             except RuntimeError as error:
-                if (widened := _for_second_try(error, func, args, kwargs or {})) is None:
+                if (widened := _for_second_try(error, func, args, kwargs)) is None:
                     raise
             return call_from(intercepted_frame(), *widened)
         except Exception as error:
             hide_our_frames(error)
             raise
-
-
-class _BackwardMode(CastMode):
-    """Torch hands a thread's modes to autograd's workers, so this one can bring the caller's scope along."""
-
-    def __init__(self, caller: BackwardCall) -> None:
-        self.caller = caller
-
-    def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
-        if not is_dynamo_compiling():
-            thread.backward_caller = self.caller
-        return super().__torch_function__(func, types, args, kwargs)
 
 
 mode = CastMode()
@@ -119,40 +100,27 @@ def installed(wanted: bool) -> Iterator[bool]:
             uninstall()
 
 
-def _find_route(func: Any) -> Route:
-    name, rule = rules.op_name(func), table.rule_of(func)
-    prepare: Any = _SPECIAL.get(func)
+def _find_route(func: Any) -> tuple[Shortcut | None, Prepare | None]:
+    """What the mode does about a function: in the usual case, and in any other."""
+    name, rule, prepare = rules.op_name(func), table.rule_of(func), _SPECIAL.get(func)
+    shortcut = shortcut_for(name, rule) if prepare is None else _dtype_shortcut if prepare is _dtype else None
     if prepare is None and rule is not None:
-        is_arithmetic = name in _ARITHMETIC and rule is rules.promote
-        prepare = _arithmetic if is_arithmetic else functools.partial(_by_rule, rule)
+        prepare = functools.partial(_by_rule, rule)
     if prepare is not _untracked_write and rules.writes_in_place(name):
         prepare = functools.partial(_tracked_write, prepare)
-    route = Route(prepare, name in _FREQUENT)
     if len(process.routes) < _MOST_ROUTES:  # a program may make overridable functions on the fly
-        process.routes[func] = route
-    return route
+        process.routes[func] = shortcut, prepare
+    return shortcut, prepare
+
+
+def _unchanged(func: Any, args: Args, kwargs: Kwargs) -> Call:
+    return func, args, kwargs
 
 
 def _by_rule(rule: Rule | None, func: Any, args: Args, kwargs: Kwargs) -> Call:
     if rule is None or (policy := policy_in_force()) is None:
         return func, args, kwargs
     return rule(policy, func, args, kwargs)
-
-
-def _arithmetic(func: Any, args: Args, kwargs: Kwargs) -> Call:
-    if len(args) == 2 and not kwargs:
-        first, second = args
-        if not (isinstance(first, Tensor) and isinstance(second, Tensor)) or first.dtype is second.dtype:
-            return func, args, kwargs
-        if type(first) is Tensor and first.dim() and second.dim() and not jit_tracing_state():
-            return func, args, kwargs
-    return _by_rule(rules.promote, func, args, kwargs)
-
-
-def _inside_function(prepare: Any, func: Any, args: Args, kwargs: Kwargs) -> Call:
-    if (cast := decorators.cast_for_late_function(args, kwargs)) is not None:
-        return func, *cast
-    return (func, args, kwargs) if prepare is None else prepare(func, args, kwargs)
 
 
 def _for_second_try(error: RuntimeError, func: Any, args: Args, kwargs: Kwargs) -> Call | None:
@@ -220,7 +188,7 @@ def run_backward(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     caller = BackwardCall(kwargs.get("create_graph", False))
     try:
         with placement.lifted():
-            placement.install(_BackwardMode(caller))
+            placement.install(CastMode(caller))
             try:
                 return _torch_private.without_override_check(func)(*args, **kwargs)
             finally:
@@ -231,7 +199,7 @@ def run_backward(func: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def _cpu(func: Any, args: Args, kwargs: Kwargs) -> Call:
     """Old scripts count on float32 in `output.cpu()`; a file writer counts on the dtype that it saw."""
-    if args[0].is_cpu or thread.export or is_tracing() or package_of(_op_frame()) in _SERIALISERS:
+    if args[0].is_cpu or thread.export or is_tracing() or package_of(intercepted_frame(2)) in _SERIALISERS:
         return func, args, kwargs
     return _by_rule(process.rules.get(func), func, args, kwargs)
 
@@ -253,7 +221,7 @@ def _tracked_write(prepare: Any, func: Any, args: Args, kwargs: Kwargs) -> Call:
     """The op bumps a version counter, but its replays in a CUDA graph will not."""
     if is_capturing_graph():
         cache.exclude(tensors_in(args[:1]))
-    return (func, args, kwargs) if prepare is None else prepare(func, args, kwargs)
+    return (prepare or _unchanged)(func, args, kwargs)
 
 
 def _untracked_write(func: Any, args: Args, kwargs: Kwargs) -> Call:
@@ -264,9 +232,13 @@ def _untracked_write(func: Any, args: Args, kwargs: Kwargs) -> Call:
     return func, args, kwargs
 
 
+def _dtype_shortcut(args: Args, kwargs: Any) -> Args | None:
+    return None if sys._getframe(2).f_code is _RNN_CHECK else args
+
+
 def _dtype(func: Any, args: Args, kwargs: Kwargs) -> Call:
     """A recurrent layer of any model compares dtypes before its op, which is about to cast both sides."""
-    if _op_frame().f_code is _RNN_CHECK and args[0].dtype is torch.float32:
+    if intercepted_frame(2).f_code is _RNN_CHECK and args[0].dtype is torch.float32:
         policy = policy_in_force()
         if policy is not None and args[0].device.type in policy.device_types:
             return lambda _: policy.dtype, args, kwargs
@@ -275,23 +247,16 @@ def _dtype(func: Any, args: Args, kwargs: Kwargs) -> Call:
 
 def _is_complex(func: Any, args: Args, kwargs: Kwargs) -> Call:
     """The one sign that DataParallel gives before it replicates a module."""
-    if (replicated := _torch_private.module_being_replicated(_op_frame())) is not None:
+    if (replicated := _torch_private.module_being_replicated(intercepted_frame(2))) is not None:
         replicas.expect_replicas(*replicated, mode)
     return func, args, kwargs
-
-
-def _op_frame() -> Any:
-    frame: Any = intercepted_frame(3)
-    while frame.f_globals is globals():
-        frame = frame.f_back
-    return frame
 
 
 def _untracked_writers() -> Iterator[Any]:
     data: Any = Tensor.data
     yield from (data.__get__, data.__set__, Tensor.detach, torch.detach, Tensor.numpy, Tensor.__array__)
     yield from (Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage, Tensor.set_, Tensor.__dlpack__)
-    yield from (Tensor.apply_, Tensor.map_, Tensor.map2_)
+    yield from (Tensor.apply_, Tensor.map_, Tensor.map2_, Tensor.share_memory_)
     yield from (getattr(torch, name) for name in dir(torch) if name.startswith("_fused_") and name[-1] == "_")
     for name in (
         "broadcast", "all_reduce", "all_reduce_coalesced", "reduce", "recv", "irecv", "scatter", "gather",
@@ -302,7 +267,7 @@ def _untracked_writers() -> Iterator[Any]:
             yield getattr(torch.distributed, name)
 
 
-_SPECIAL: dict[Any, Callable[[Any, Args, Kwargs], Call]] = {
+_SPECIAL: dict[Any, Prepare] = {
     F.multi_head_attention_forward: _attention,
     Tensor.cpu: _cpu,
     Tensor.is_complex: _is_complex,

@@ -6,18 +6,20 @@ and fused optimizers bump no version counter, so the mode reports those, and a l
 
 from __future__ import annotations
 
-import functools
 import weakref
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from apex import _torch_private
-from apex._torch_private import address, stream_of, tensors_on, version
+from apex._torch_private import address, stamp_of, version
 from apex._tracing import is_capturing_graph
 from apex.amp.state import process
+
+NARROW = {torch.float16: Tensor.half, torch.bfloat16: Tensor.bfloat16}  # twice as fast as `to`
 
 
 def clear_cache() -> None:
@@ -55,32 +57,23 @@ def is_usable() -> bool:
 def cast(weight: nn.Parameter, dtype: torch.dtype) -> Tensor:
     """A dense float32 weight in a 16-bit dtype."""
     storage = weight.untyped_storage()
-    if (
-        tensors_on(storage) > 1
-        or weight.is_inference()
-        or (storage.is_shared() if weight.is_cpu else weight.is_meta or is_capturing_graph())
-    ):
-        process.copies.pop(address(storage), None)
-        return weight.to(dtype)
-    # Another stream could read the copy before the cast that fills it has run.
-    stamp = address(weight), version(weight), weight.shape, dtype, stream_of(weight)
-    entry = process.copies.get(key := address(storage))
-    if entry is not None and entry[1] == stamp and not version(copy := entry[0]):
-        return with_values(weight, copy)
-    # Memory from numpy or a file has owners that torch knows nothing of.
-    if not storage.resizable() or hasattr(storage, "amp_excluded"):
-        return weight.to(dtype)
+    if not weight.is_cpu and (weight.is_meta or is_capturing_graph()):
+        return NARROW[dtype](weight)
+    key, stamp = stamp_of(weight, storage)
+    entry = process.copies.get(key)
+    if entry is not None and entry[1] == stamp and (copy := entry[0]).dtype is dtype and not version(copy):
+        return with_values(weight, copy) if torch.is_grad_enabled() else copy
+    # An alias may write unseen, and memory from numpy or a file has owners that torch knows nothing of.
+    if stamp is None or not storage.resizable() or hasattr(storage, "amp_excluded"):
+        process.copies.pop(key, None)
+        return NARROW[dtype](weight)
     if torch.is_inference_mode_enabled():
         with torch.inference_mode(False):
             result = weight.detach().to(dtype)
     else:
-        result = weight.to(dtype)
+        result = NARROW[dtype](weight)
     # By storage: every alias leads to it, and a weak reference to the parameter itself breaks `swap_tensors`.
-    process.copies[key] = (
-        result.detach(),
-        stamp,
-        weakref.ref(storage, functools.partial(process.copies.pop, key)),
-    )
+    process.copies[key] = result.detach(), stamp, weakref.ref(storage, partial(process.copies.pop, key))
     return result
 
 

@@ -35,9 +35,10 @@ def install(mode: CastingMode) -> None:
             thread.mode_guard = _UninstallAtThreadEnd()
 
 
-def uninstall() -> None:
+def uninstall() -> CastingMode | None:
     if (mode := installed_mode()) is not None:
         _remove(mode)
+    return mode
 
 
 @contextlib.contextmanager
@@ -60,16 +61,15 @@ def _remove(mode: TorchFunctionMode) -> None:
     set_function_modes([other for other in function_modes() if other is not mode])
 
 
-@contextlib.contextmanager
-def lifted() -> Iterator[CastingMode | None]:
+class lifted:
     """Run a block without the mode, which it yields if it was on."""
-    mode = installed_mode()
-    if mode is not None:
-        uninstall()
-    try:
-        yield mode
-    finally:
-        uninstall() if mode is None else install(mode)
+
+    def __enter__(self) -> CastingMode | None:
+        self.mode = uninstall()
+        return self.mode
+
+    def __exit__(self, *exception: object) -> None:
+        uninstall() if self.mode is None else install(self.mode)
 
 
 class _UninstallAtThreadEnd:

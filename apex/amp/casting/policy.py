@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import itertools
 import traceback
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -16,7 +15,12 @@ from torch.fx import traceback as fx_traceback
 from torch.utils.data import get_worker_info
 
 from apex import _torch_private
-from apex._torch_private import any_autocast_enabled, backward_pass_id, may_be_in_checkpoint
+from apex._torch_private import (
+    any_autocast_enabled,
+    backward_pass_id,
+    may_be_fx_tracing,
+    may_be_in_checkpoint,
+)
 from apex._tracing import is_exporting, is_symbolic_tracing
 from apex.amp.state import process, thread
 
@@ -61,7 +65,7 @@ def follow_devices(model: nn.Module) -> None:
     """Have the policy follow a model that was moved after `initialize`."""
     if (policy := process.policy) is not None and policy.by_lists:
         with _torch_private.without_function_modes():
-            weight = next(itertools.chain(model.parameters(), model.buffers()), None)
+            weight = _torch_private.first_parameter(model)
             if weight is not None and weight.device.type not in policy.device_types and not weight.is_meta:
                 moved = device_types([model, *process.policy_models])
                 process.policy = dataclasses.replace(policy, device_types=moved)
@@ -128,8 +132,11 @@ def configured_policy() -> Policy | None:
 
 def policy_in_force() -> Policy | None:
     """The policy for an op that runs now, or None if it is to be left alone."""
-    if is_dynamo_compiling():
-        return current_scope().in_force()
+    return (not is_dynamo_compiling() and plain_policy()) or current_scope().in_force()
+
+
+def plain_policy() -> Policy | None:
+    """The process's policy, unless anything may have a say in it."""
     autocast_increment_nesting()
     if (
         autocast_decrement_nesting() != thread.outer_autocasts
@@ -139,11 +146,10 @@ def policy_in_force() -> Policy | None:
         or any_autocast_enabled()
         or backward_pass_id() != -1
         or may_be_in_checkpoint()
-        or torch.compiler.is_compiling()
-        or _torch_private.is_fx_tracing()
+        or may_be_fx_tracing()
         or get_worker_info()
     ):
-        return current_scope().in_force()
+        return None
     return process.policy
 
 

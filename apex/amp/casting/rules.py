@@ -27,8 +27,6 @@ WRITING_OPERATORS = ("__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv
 
 
 def to_half(policy: Policy, func: Any, args: Args, kwargs: Kwargs) -> Call:
-    if policy.by_lists and (cast := _usual_case(policy, policy.dtype, args, kwargs)) is not None:
-        return func, cast, kwargs
     operands = _operands(policy, args, kwargs)
     wanted = policy.by_lists or (policy.narrows and _are_mixed(policy, operands))
     if wanted and all(operand.layout is torch.strided for operand in operands):
@@ -155,6 +153,9 @@ def attention(*mask_positions: int) -> Rule:
     return rule
 
 
+dot_product_attention = attention(3)
+
+
 def _replaced(args: Args, kwargs: Kwargs, values: dict[Any, Any]) -> tuple[Args, Kwargs]:
     return (
         tuple(values.get(index, arg) for index, arg in enumerate(args)),
@@ -229,34 +230,6 @@ def as_autocast_would(policy: Policy, func: Any, args: Args, kwargs: Kwargs) -> 
 def _in_autocast(func: Any, device_type: str, dtype: torch.dtype, /, *args: Any, **kwargs: Any) -> Any:
     with torch.autocast(device_type, dtype, cache_enabled=False):
         return func(*args, **kwargs)
-
-
-def _usual_case(policy: Policy, dtype: torch.dtype, args: Args, kwargs: Kwargs) -> Args | None:
-    """The cast arguments of nearly every product, in one pass; None for whatever needs a closer look."""
-    if (
-        (kwargs and tensors_in(kwargs.values()))
-        or policy.verbose
-        or not (policy.caching and cache.is_usable())
-    ):
-        return None
-    cast: list[Any] = []
-    latest = None
-    for arg in args:
-        kind = type(arg)
-        if kind is Tensor or kind is nn.Parameter:
-            if arg.dtype is not dtype:
-                if (
-                    arg.dtype is not float32
-                    or arg is latest
-                    or arg.layout is not torch.strided
-                    or ("cpu" if arg.is_cpu else "cuda" if arg.is_cuda else "") not in policy.device_types
-                ):
-                    return None
-                latest, arg = arg, arg.to(dtype) if kind is Tensor else cache.cast(arg, dtype)
-        elif isinstance(arg, Tensor) or (kind in (list, tuple) and arg and isinstance(arg[0], Tensor)):
-            return None
-        cast.append(arg)
-    return tuple(cast)
 
 
 def _operands(policy: Policy, args: Args, kwargs: Kwargs) -> list[Tensor]:

@@ -29,7 +29,7 @@ _REDUCTIONS = [getattr(owner, name) for owner in (F, torch, Tensor) for name in 
 _REDUCTIONS += [torch.sum, Tensor.sum]
 # Ops that need more than their list's plain rule.
 _REFINED: dict[tuple[Any, Rule], Rule] = {
-    (F.scaled_dot_product_attention, rules.to_half): rules.attention(3),
+    (F.scaled_dot_product_attention, rules.to_half): rules.dot_product_attention,
     (F.multi_head_attention_forward, rules.to_half): rules.attention(14, 16),
     (torch.einsum, rules.to_half): rules.contraction,
     **{
