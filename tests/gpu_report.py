@@ -42,9 +42,18 @@ def parts() -> dict[str, list[str]]:
         **{
             path.stem: [f"benchmarks/{path.name}", "--help" if gpu.SIMULATED else "--device=cuda"]
             for path in sorted(ROOT.glob("benchmarks/*.py"))
-            if re.search(r'"--device"|parse_device\(', source := path.read_text()) and "__main__" in source
+            if "__main__" in path.read_text() and _takes_device(path)
         },
     }
+
+
+def _takes_device(script: Path) -> bool:
+    """Whether it has that option, or gets it from a module beside it."""
+    source = script.read_text()
+    imported = [
+        script.with_name(f"{name}.py") for name in re.findall(r"^(?:from|import) (\w+)", source, re.M)
+    ]
+    return '"--device"' in source or any(map(_takes_device, filter(Path.exists, imported)))
 
 
 def run(arguments: list[str], seconds: float | None) -> tuple[str, str]:
