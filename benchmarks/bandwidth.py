@@ -1,6 +1,7 @@
 """What the kernels' benchmarks share: options, probes of bandwidth and memory, the table and the plots."""
 
 import argparse
+import gc
 import itertools
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -16,6 +17,8 @@ GROWTH = 10
 PLOTTED_MULTIPLES = (1 / 64, 1 / 16, 1 / 4, 1, 4)
 
 Run = Callable[[], object]
+# A layer, the tensors that get a gradient, of which it takes the first, and its output's gradient.
+Layer = tuple[Callable[..., torch.Tensor], list[torch.Tensor], torch.Tensor]
 
 
 class Contest(NamedTuple):
@@ -23,6 +26,7 @@ class Contest(NamedTuple):
     peers: Mapping[str, Run]
     bytes_moved: int  # that the fused algorithm has to read and write
     prepare: Run = lambda: None  # runs before each call of `ours`, untimed
+    compiled: Run | None = None  # `ours` under torch.compile
 
 
 Contests = Mapping[str, Callable[[float], Contest]]  # each is made for a multiple of its base size
@@ -44,20 +48,21 @@ def parse_options(description: str | None, plots: bool = True) -> argparse.Names
 
 
 def both_passes(layer: Callable[..., torch.Tensor], inputs: list[torch.Tensor], dy: torch.Tensor) -> Run:
-    """Forward on the first input, and backward to all of them."""
     return lambda: torch.autograd.grad(layer(inputs[0]), inputs, dy)
 
 
-def eager_and_compiled(
-    layer: Callable[..., torch.Tensor], inputs: list[torch.Tensor], dy: torch.Tensor
-) -> dict[str, Run]:
+def layer_contest(ours: Layer, peer: Layer, bytes_moved: int) -> Contest:
+    def compiled(layer: Layer) -> Run:
+        return both_passes(torch.compile(layer[0], fullgraph=True, dynamic=False), *layer[1:])
+
     torch.compiler.reset()
-    compiled = torch.compile(layer, fullgraph=True, dynamic=False)
-    return {"eager": both_passes(layer, inputs, dy), "inductor": both_passes(compiled, inputs, dy)}
+    peers = {"eager": both_passes(*peer), "inductor": compiled(peer)}
+    return Contest(both_passes(*ours), peers, bytes_moved, compiled=compiled(ours))
 
 
 def peak_bytes(run: Run, device: str) -> int:
     """The most that torch's allocator holds during the call, above what it held before."""
+    gc.collect()
     if device.startswith("cuda"):
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
@@ -80,7 +85,9 @@ class Bench:
         self.bandwidths: list[float] = []
 
     def seconds(self, contest: Contest) -> dict[str, float]:
-        runs = {**contest.peers, "apex": contest.ours}
+        runs = {**contest.peers, "apex": contest.ours} | (
+            {"compiled": contest.compiled} if contest.compiled else {}
+        )
         sequence = {"prepare": contest.prepare}
         for name, run in runs.items():
             sequence |= {f"probe before {name}": self.memory.neg_, name: run}
@@ -104,18 +111,20 @@ def report(contests: Contests, options: argparse.Namespace) -> None:
 
 def _print_table(contests: Contests, bench: Bench) -> None:
     print("| Case | Peers, ms | apex, ms | Fastest peer / apex | Share of bandwidth ", end="")
-    print(f"| Peak MB, apex / that peer | Time at {GROWTH} times the size |\n" + "|---" * 7 + "|")
+    print(f"| Peak MB, apex / that peer | Time at {GROWTH} times the size | Compiled, torch / apex |")
+    print("|---" * 8 + "|")
     for name, make in contests.items():
         contest = make(1)
         seconds, megabytes = bench.seconds(contest), bench.megabytes(contest)
         ours, fastest = seconds["apex"], min(contest.peers, key=seconds.__getitem__)
         share = contest.bytes_moved / ours / bench.bandwidths[-1]
         peers = ", ".join(f"{peer} {seconds[peer] * 1e3:.2f}" for peer in contest.peers)
+        compiled = f"{seconds['inductor'] / seconds['compiled']:.2f}" if contest.compiled else ""
         del contest
-        growth = bench.seconds(make(GROWTH)._replace(peers={}))["apex"] / ours
+        growth = bench.seconds(make(GROWTH)._replace(peers={}, compiled=None))["apex"] / ours
         print(
             f"| {name} | {peers} | {ours * 1e3:.2f} | {seconds[fastest] / ours:.2f} | {share:.0%} "
-            f"| {megabytes['apex']:.0f} / {megabytes[fastest]:.0f} | {growth:.1f}x |",
+            f"| {megabytes['apex']:.0f} / {megabytes[fastest]:.0f} | {growth:.1f}x | {compiled} |",
             flush=True,
         )
     low, high = min(bench.bandwidths) / 1e9, max(bench.bandwidths) / 1e9
@@ -131,7 +140,7 @@ def _plot(contests: Contests, bench: Bench, path: Path) -> None:
     ):
         points = []
         for multiple in PLOTTED_MULTIPLES:
-            contest = make(multiple)
+            contest = make(multiple)._replace(compiled=None)
             points.append((contest.bytes_moved / 1e6, bench.seconds(contest), bench.megabytes(contest)))
         sizes = [size for size, _, _ in points]
         for who in ("apex", *contest.peers):

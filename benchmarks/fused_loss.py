@@ -4,7 +4,7 @@ import functools
 
 import torch
 import torch.nn.functional as F
-from bandwidth import Contest, both_passes, eager_and_compiled, parse_options, report
+from bandwidth import Contest, layer_contest, parse_options, report
 
 from apex.contrib.xentropy import SoftmaxCrossEntropyLoss
 
@@ -23,9 +23,7 @@ def contest(device: str, multiple: float) -> Contest:
         return F.cross_entropy(logits.float(), labels, reduction="none", label_smoothing=SMOOTHING)
 
     # It reads the logits twice, and writes their gradient.
-    return Contest(
-        both_passes(ours, [logits], dlosses), eager_and_compiled(peer, [logits], dlosses), 3 * logits.nbytes
-    )
+    return layer_contest((ours, [logits], dlosses), (peer, [logits], dlosses), 3 * logits.nbytes)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import functools
 import timeit
 
 import torch
-from bandwidth import Contest, both_passes, eager_and_compiled, parse_options, report
+from bandwidth import Contest, Layer, both_passes, layer_contest, parse_options, report
 from timing import median_seconds
 from torch import nn
 
@@ -15,7 +15,7 @@ KINDS = {FusedRMSNorm: nn.RMSNorm, FusedLayerNorm: nn.LayerNorm}
 CALLS = 200
 
 
-def operands(kind: type[nn.Module], x: torch.Tensor) -> tuple[nn.Module, list[torch.Tensor], torch.Tensor]:
+def operands(kind: type[nn.Module], x: torch.Tensor) -> Layer:
     norm = kind(x.shape[1], eps=1e-5).to(x.device, x.dtype)
     return norm, [x.requires_grad_(), *norm.parameters()], torch.randn_like(x)
 
@@ -23,9 +23,7 @@ def operands(kind: type[nn.Module], x: torch.Tensor) -> tuple[nn.Module, list[to
 def contest(kind: type[nn.Module], dtype: torch.dtype, device: str, multiple: float) -> Contest:
     x = torch.randn(int(ROWS * multiple), COLUMNS, dtype=dtype, device=device)
     # It reads x and writes y, then reads x and dy and writes dx.
-    return Contest(
-        both_passes(*operands(kind, x)), eager_and_compiled(*operands(KINDS[kind], x)), 5 * x.nbytes
-    )
+    return layer_contest(operands(kind, x), operands(KINDS[kind], x), 5 * x.nbytes)
 
 
 def print_cost_of_a_call(device: str, rounds: int) -> None:

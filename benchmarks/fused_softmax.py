@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 import torch
-from bandwidth import Contest, both_passes, eager_and_compiled, parse_options, report
+from bandwidth import Contest, layer_contest, parse_options, report
 from torch import Tensor
 
 import scaled_masked_softmax_cuda
@@ -43,9 +43,11 @@ def contest(kind: str, device: str, multiple: float) -> Contest:
     def peer(x: Tensor) -> Tensor:
         return (x * SCALE if kind == "Plain" else (x * SCALE).masked_fill(future, -torch.inf)).softmax(-1)
 
-    ours = both_passes(lambda x: Softmax.apply(x, MODULES[kind], masks), [x], dy)
+    def ours(x: Tensor) -> Tensor:
+        return Softmax.apply(x, MODULES[kind], masks)
+
     reads = 1.5 if kind == "Causal" else 3  # of x, y and dy; it writes y and dx
-    return Contest(ours, eager_and_compiled(peer, [x], dy), int((reads + 2) * x.nbytes))
+    return layer_contest((ours, [x], dy), (peer, [x], dy), int((reads + 2) * x.nbytes))
 
 
 if __name__ == "__main__":

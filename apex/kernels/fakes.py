@@ -45,6 +45,7 @@ def register(namespace: str) -> torch.library.Library:
     library = torch.library.Library(namespace, "IMPL")
     for name, fake in _FAKES.items():
         library.impl(name, fake, "Meta")
-        # They run outside autograd, whose default handler would only cost time.
+    for name in (*_FAKES, "apply", "fits"):
+        # They run outside autograd, whose default handler would look at every tensor.
         library.impl(name, torch.library.fallthrough_kernel, "Autograd")
     return library

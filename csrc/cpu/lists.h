@@ -43,16 +43,18 @@ void for_each_chunk(const std::vector<Row>& rows, int64_t length, Run run, Colle
 // Returns whether there was an edit.
 template <class V, int N>
 APEX_INLINE bool edit_weights(V (&weights)[N], Array copy, int64_t index) {
-  V copies[N];
+  V copies[N], expected[N];
   load(copy, index, copies);
   decltype(V{} != V{}) differs{};
   APEX_UNROLL
   for (int n = 0; n < N; ++n) {
-    const V expected = rounded(weights[n], copy.dtype);
-    differs |= expected != copies[n];
-    weights[n] = edited(weights[n], expected, copies[n]);
+    expected[n] = rounded(weights[n], copy.dtype);
+    differs |= expected[n] != copies[n];
   }
-  return any(differs);
+  if (__builtin_expect(!any(differs), 1)) return false;
+  APEX_UNROLL
+  for (int n = 0; n < N; ++n) weights[n] = edited(weights[n], expected[n], copies[n]);
+  return true;
 }
 
 template <class Op, class V, int N>

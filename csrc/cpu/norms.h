@@ -26,7 +26,7 @@ class FloatParameter {
 };
 
 template <bool kCentered>
-void forward_row(const NormForward& args, int64_t row, const float* weight, const float* bias) {
+void forward_row(const NormForward& args, Output out, int64_t row, const float* weight, const float* bias) {
   const int64_t cols = args.cols;
   const Array input = row_of(args.x, row, cols), output = row_of(args.y, row, cols);
   float shift = 0;
@@ -40,7 +40,8 @@ void forward_row(const NormForward& args, int64_t row, const float* weight, cons
             cols;
   }
   const auto [sum_d, sum_dd] = over_row(cols, [=](int64_t i, auto& sums) APEX_INLINE_LAMBDA {
-    prefetch_ahead(output, i, 0, sums);
+    if (out.streams) prefetch_ahead(input, i / 2, cols, sums);
+    else prefetch_ahead(output, i, 0, sums);
     Values x(input, i, sums);
     APEX_EACH (n, sums) {
       const auto d = kCentered ? x[n] - shift : x[n];
@@ -55,22 +56,24 @@ void forward_row(const NormForward& args, int64_t row, const float* weight, cons
     prefetch_ahead(input, i, cols, sums);
     Values x(input, i, sums), w(weight, i, sums), b(bias, i, sums);
     APEX_EACH (n, sums) x[n] = statistics.normalize(x[n]) * w[n] + b[n];
-    store(output, i, x.at);
+    out.put(output, i, x.at);
   });
 }
 
 void run_norm_forward(const NormForward& args) {
   const FloatParameter weight(args.weight, args.cols, 1), bias(args.bias, args.cols, 0);
+  const Output out(args.y, args);
   const auto run_row = args.centered ? forward_row<true> : forward_row<false>;
   over_rows(args, [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; ++row) run_row(args, row, weight.data, bias.data);
+    for (int64_t row = begin; row < end; ++row) run_row(args, out, row, weight.data, bias.data);
+    out.finish();
   });
 }
 
 // Adds the row's share to `dweight` and `dbias`, where those are not null.
 template <bool kFromOutput>
-void backward_row(const NormBackward& args, int64_t row, const float* weight, const float* bias, float* dweight,
-                  float* dbias) {
+void backward_row(const NormBackward& args, Output out, int64_t row, const float* weight, const float* bias,
+                  float* dweight, float* dbias) {
   const int64_t cols = args.cols;
   const Array dy_row = row_of(args.dy, row, cols), saved = row_of(args.saved, row, cols),
               dx = row_of(args.dx, row, cols);
@@ -83,7 +86,8 @@ void backward_row(const NormBackward& args, int64_t row, const float* weight, co
   const auto [of_g, of_product] = over_row(cols, [=](int64_t i, auto& sums) APEX_INLINE_LAMBDA {
     Values dy(dy_row, i, sums), w(weight, i, sums);
     auto x = normalized(i, sums);
-    prefetch_ahead(dx, i, 0, sums);
+    if (out.streams) prefetch_ahead(saved, i, cols, sums);
+    else prefetch_ahead(dx, i, 0, sums);
     APEX_EACH (n, sums) {
       sums[n][0] += dy[n] * w[n];
       sums[n][1] += dy[n] * w[n] * x[n];
@@ -94,7 +98,7 @@ void backward_row(const NormBackward& args, int64_t row, const float* weight, co
     Values dy(dy_row, i, sums), w(weight, i, sums);
     auto x = normalized(i, sums);
     prefetch_ahead(dy_row, i, cols, sums);
-    prefetch_ahead(saved, i, cols, sums);
+    if (!out.streams) prefetch_ahead(saved, i, cols, sums);
     if (dweight) {
       Values total(dweight, i, sums);
       APEX_EACH (n, sums) total[n] += dy[n] * x[n];
@@ -106,7 +110,7 @@ void backward_row(const NormBackward& args, int64_t row, const float* weight, co
       total.store_to(dbias, i);
     }
     APEX_EACH (n, sums) x[n] = means.input_gradient(dy[n] * w[n], x[n], statistics.rstd);
-    store(dx, i, x.at);
+    out.put(dx, i, x.at);
   });
 }
 
@@ -126,6 +130,7 @@ void sum_parts(const float* parts, int64_t count, int64_t cols, Array out) {
 void run_norm_backward(const Context& context, const NormBackward& args) {
   const int64_t rows = args.rows, cols = args.cols, threads = thread_count();
   const FloatParameter weight(args.weight, cols, 1), bias(args.bias, cols, 0);
+  const Output out(args.dx, args);
   const auto run_row = args.saved_is_output ? backward_row<true> : backward_row<false>;
 
   // Each part sums the parameters' gradients over its own rows. Several parts a thread keep the sums short.
@@ -140,8 +145,9 @@ void run_norm_backward(const Context& context, const NormBackward& args) {
       for (float* sums : {dweight, dbias})
         if (sums) std::fill_n(sums, cols, 0.0f);
       for (int64_t row = rows * part / parts; row < rows * (part + 1) / parts; ++row)
-        run_row(args, row, weight.data, bias.data, dweight, dbias);
+        run_row(args, out, row, weight.data, bias.data, dweight, dbias);
     }
+    out.finish();
   });
   if (dweights) sum_parts(dweights, parts, cols, args.dweight);
   if (dbiases) sum_parts(dbiases, parts, cols, args.dbias);

@@ -77,6 +77,38 @@ void over_rows(const Matrix& matrix, Run run) {
   parallel_for(matrix.rows, ceil_div(kGrain, matrix.cols), run);
 }
 
+// An ordinary store first reads its cache line. A large float32 output, which would not stay in the cache and is
+// quickly computed, is better streamed past it.
+class Output {
+ public:
+  Output(Array array, const Matrix& matrix)
+      : streams(kLanes == 8 && array.dtype == Dtype::kFloat && matrix.rows * matrix.cols >= 3 << 20 &&
+                (reinterpret_cast<uintptr_t>(array.data) | matrix.cols * sizeof(float)) % 64 == 0) {}
+
+  template <class V, int N>
+  APEX_INLINE void put(Array row, int64_t index, const V (&values)[N]) const {
+#ifdef APEX_AVX2
+    if constexpr (kWidth<V> > 1) {
+      if (streams) {
+        APEX_UNROLL
+        for (int n = 0; n < N; ++n) _mm256_stream_ps(static_cast<float*>(row.data) + index + n * kLanes, values[n]);
+        return;
+      }
+    }
+#endif
+    store(row, index, values);
+  }
+
+  // Each thread calls this after its last row, so that the others see what it has streamed.
+  APEX_INLINE void finish() const {
+#ifdef APEX_AVX2
+    if (streams) _mm_sfence();
+#endif
+  }
+
+  const bool streams;
+};
+
 // All bits zero is 0 in every dtype.
 APEX_INLINE void clear(Array row, int64_t begin, int64_t end) {
   std::memset(row.at(begin), 0, (end - begin) * element_bytes(row.dtype));

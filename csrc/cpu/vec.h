@@ -87,18 +87,45 @@ APEX_INLINE V from_bfloat16(typename Bits<V>::Narrow bits) {
   return read<V>(&wide);
 }
 
+// The nearest bfloat16 in the upper half, unless x is NaN.
+template <class V>
+APEX_INLINE auto bfloat16_bits(V x) {
+  const auto bits = read<typename Bits<V>::Wide>(&x);
+  return bits + 0x7FFFu + (bits >> 16 & 1u);
+}
+
 template <class V>
 APEX_INLINE auto to_bfloat16(V x) {
-  using Wide = typename Bits<V>::Wide;
-  const Wide bits = read<Wide>(&x);
-  const Wide nearest_even = (bits + 0x7FFFu + (bits >> 16 & 1u)) >> 16;
-  return narrow(x == x ? nearest_even : Wide{} + 0x7FC0u);
+  return narrow(x == x ? bfloat16_bits(x) >> 16 : typename Bits<V>::Wide{} + 0x7FC0u);
 }
 
 template <class V>
 APEX_INLINE V rounded(V x, Dtype dtype) {
-  if (dtype == Dtype::kFloat) return x;
-  return dtype == Dtype::kHalf ? from_half(to_half(x)) : from_bfloat16<V>(to_bfloat16(x));
+  if (dtype != Dtype::kBFloat16) return dtype == Dtype::kHalf ? from_half(to_half(x)) : x;
+  const auto bits = bfloat16_bits(x) & 0xFFFF0000u;
+  return x == x ? read<V>(&bits) : x;
+}
+
+template <class V, int N>
+APEX_INLINE void store_bfloat16(uint16_t* to, const V (&values)[N]) {
+#ifdef APEX_AVX2
+  if constexpr (N % 2 == 0) {  // two vectors share the shuffles, and all of them one look for NaN
+    Mask nan{};
+    APEX_UNROLL
+    for (int n = 0; n < N; n += 2) nan |= Mask(_mm256_cmp_ps(values[n], values[n + 1], _CMP_UNORD_Q));
+    if (__builtin_expect(!any(nan), 1)) {
+      APEX_UNROLL
+      for (int n = 0; n < N; n += 2) {
+        const Words first = bfloat16_bits(values[n]) >> 16, second = bfloat16_bits(values[n + 1]) >> 16;
+        write(to + n * kLanes,
+              _mm256_permute4x64_epi64(_mm256_packus_epi32(__m256i(first), __m256i(second)), 0b11011000));
+      }
+      return;
+    }
+  }
+#endif
+  APEX_UNROLL
+  for (int n = 0; n < N; ++n) write(to + n * kWidth<V>, to_bfloat16(values[n]));
 }
 
 // For x up to 0, to within 2e-7. The result is 1 at 0, and 0 from -127 down.
@@ -156,9 +183,7 @@ APEX_INLINE void store(Array array, int64_t index, const V (&values)[N]) {
     APEX_UNROLL
     for (int n = 0; n < N; ++n) write(to + n * kWidth<V>, to_half(values[n]));
   } else if (array.dtype == Dtype::kBFloat16) {
-    uint16_t* to = static_cast<uint16_t*>(array.data) + index;
-    APEX_UNROLL
-    for (int n = 0; n < N; ++n) write(to + n * kWidth<V>, to_bfloat16(values[n]));
+    store_bfloat16(static_cast<uint16_t*>(array.data) + index, values);
   }
 }
 
