@@ -13,12 +13,10 @@ from apex.kernels.arithmetic import (
     take_edits,
     total_norm,
 )
-from apex.kernels.hashing import fingerprint
 
 __all__ = [
     "axpby",
     "check_finite",
-    "fingerprint",
     "l2_norms",
     "max_norms",
     "scale",

@@ -144,7 +144,6 @@ LIST_CASES: dict[str, Case] = {
     "overflow check": _overflow,
     "L2 norm": lambda make: [kernels.l2_norms(make.tensors(), 0.5, make.flag())],
     "max norm": lambda make: [kernels.max_norms(make.tensors(), 0.5)],
-    "fingerprint": lambda make: [kernels.fingerprint(make.tensors(NATIVE_DTYPES[1:]))],
     "weight edits": _edits,
     "Adam": _adam,
     "SGD": _sgd,

@@ -111,16 +111,4 @@ inline bool fits(std::vector<Tensor> tensors, int64_t lists) {
   return gather_rows(DeviceCall(tensors[0]), tensors, slots, 0, rows).empty();
 }
 
-inline std::tuple<Tensor, Indices> fingerprints(std::vector<Tensor> tensors) {
-  STD_TORCH_CHECK(!tensors.empty(), "apex: no tensors to fingerprint");
-  DeviceCall call(tensors[0]);
-  std::vector<Row> rows;
-  Indices declined = gather_rows(call, tensors, {0}, 0, rows);
-  for (size_t r = 0; r < rows.size(); ++r)
-    if (rows[r].slots[0].dtype == Dtype::kFloat) declined.push_back(r);
-  Tensor hashes = call.empty({static_cast<int64_t>(rows.size())}, aoti_torch_dtype_int64());
-  if (declined.empty()) fingerprint(call.context, rows, static_cast<uint64_t*>(hashes.mutable_data_ptr()));
-  return {hashes, declined};
-}
-
 }  // namespace apex::binding

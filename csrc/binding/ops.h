@@ -13,7 +13,6 @@ void define_ops(Library& m) {
       "apply(str op, Tensor(a!)[] tensors, int[] slots, float[] scalars, Tensor[] tensor_scalars, "
       "int[] tensor_scalar_positions, Tensor(b!)? flag, bool take_edits=False) -> (Tensor, int[])");
   m.def("fits(Tensor[] tensors, int lists) -> bool");
-  m.def("fingerprint(Tensor[] tensors) -> (Tensor, int[])");
   m.def(
       "norm_forward(Tensor x, int[] shape, Tensor? weight, Tensor? bias, float eps, bool centered, ScalarType dtype) "
       "-> (Tensor, Tensor)");
@@ -33,7 +32,6 @@ void implement_ops(Library& m) {
   m.impl("describe", TORCH_BOX(&describe));
   m.impl("apply", TORCH_BOX(&apply));
   m.impl("fits", TORCH_BOX(&fits));
-  m.impl("fingerprint", TORCH_BOX(&fingerprints));
   m.impl("norm_forward", TORCH_BOX(&norm_forward));
   m.impl("norm_backward", TORCH_BOX(&norm_backward));
   m.impl("softmax_forward", TORCH_BOX(&softmax_forward));

@@ -131,7 +131,6 @@ struct Context {
 
 std::string describe();
 void apply_list_op(const Context&, const std::string& op, const std::vector<Row>&, const ListArgs&);
-void fingerprint(const Context&, const std::vector<Row>&, uint64_t* hashes);
 void run(const Context&, const NormForward&);
 void run(const Context&, const NormBackward&);
 void run(const Context&, const SoftmaxForward&);

@@ -11,7 +11,6 @@ namespace {
 
 constexpr CpuKernels kKernels = {kLanes == 8 ? "native, AVX2" : "native, 128-bit vectors",
                                  run_list_op,
-                                 run_fingerprint,
                                  run_norm_forward,
                                  run_norm_backward,
                                  run_softmax_forward,

@@ -64,10 +64,6 @@ void apply_list_op(const Context&, const std::string& op, const std::vector<Row>
   kernels().apply_list_op(op, rows, args);
 }
 
-void fingerprint(const Context&, const std::vector<Row>& rows, uint64_t* hashes) {
-  kernels().fingerprint(rows, hashes);
-}
-
 void run(const Context&, const NormForward& args) {
   prefer_huge_pages(args.y, args);
   kernels().norm_forward(args);

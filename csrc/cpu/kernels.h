@@ -22,7 +22,6 @@ namespace apex {
 struct CpuKernels {
   const char* name;
   void (*apply_list_op)(const std::string&, const std::vector<Row>&, const ListArgs&);
-  void (*fingerprint)(const std::vector<Row>&, uint64_t*);
   void (*norm_forward)(const NormForward&);
   void (*norm_backward)(const Context&, const NormBackward&);
   void (*softmax_forward)(const SoftmaxForward&);

@@ -3,7 +3,6 @@
 
 #include "vec.h"
 // After vec.h, whose overloads the maths must see.
-#include "../common/fingerprint.h"
 #include "../common/list_ops.h"
 
 namespace apex {
@@ -175,42 +174,6 @@ void run_rows(const std::vector<Row>& rows, const ListArgs& args) {
 
 void run_list_op(const std::string& name, const std::vector<Row>& rows, const ListArgs& args) {
   visit_op(name, [&](auto op) { run_rows<decltype(op)>(rows, args); });
-}
-
-uint64_t hash_chunk(const uint16_t* elements, int64_t index, int64_t end) {
-  constexpr int kStep = 2 * kLanes;
-  const int64_t part = (end - index) / (kReadStreams * kStep) * kStep;
-  constexpr uint32_t kLaneIndices[] = {0, 1, 2, 3, 4, 5, 6, 7};
-  Words keys[kReadStreams];
-  for (int stream = 0; stream < kReadStreams; ++stream)
-    keys[stream] = (read<Words>(kLaneIndices) + static_cast<uint32_t>((index + stream * part) / 2)) * kPositionStep;
-  Longs sums{};
-  for (const int64_t stop = index + part; index < stop; index += kStep) {
-    APEX_UNROLL
-    for (int stream = 0; stream < kReadStreams; ++stream) {
-      const uint16_t* next = elements + index + stream * part;
-      prefetch(next, kElementsAhead * sizeof(*next), sizeof(Words));
-      const Longs mixed = Longs(mix_word(read<Words>(next), keys[stream]));
-      sums += square_low_halves(mixed) + square_low_halves(mixed >> 32);
-      keys[stream] += kLanes * kPositionStep;
-    }
-  }
-  index += (kReadStreams - 1) * part;
-  uint64_t sum = 0;
-  for (int lane = 0; lane < kLanes / 2; ++lane) sum += sums[lane];
-  for (; index < end; index += 2)
-    sum += hash_word(index + 1 < end ? read<uint32_t>(elements + index) : elements[index], index / 2);
-  return sum;
-}
-
-void run_fingerprint(const std::vector<Row>& rows, uint64_t* hashes) {
-  std::fill_n(hashes, rows.size(), 0);
-  for_each_chunk<uint64_t>(
-      rows, kChunk,
-      [&](const Chunk& chunk) {
-        return hash_chunk(static_cast<const uint16_t*>(rows[chunk.row].slots[0].data), chunk.begin, chunk.end);
-      },
-      [&](int64_t row, uint64_t part) { hashes[row] += part; });
 }
 
 }  // namespace

@@ -18,7 +18,6 @@ constexpr int kLanes = 4;
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Mask = int32_t __attribute__((vector_size(4 * kLanes)));
-using Longs = uint64_t __attribute__((vector_size(4 * kLanes)));
 using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
 
 template <class V>
@@ -52,7 +51,6 @@ APEX_INLINE Words widen(Shorts x) { return Words(_mm256_cvtepu16_epi32(__m128i(x
 APEX_INLINE Shorts narrow(Words x) {
   return Shorts(_mm_packus_epi32(_mm256_castsi256_si128(__m256i(x)), _mm256_extracti128_si256(__m256i(x), 1)));
 }
-APEX_INLINE Longs square_low_halves(Longs x) { return Longs(_mm256_mul_epu32(__m256i(x), __m256i(x))); }
 #else
 APEX_INLINE Vec root(Vec x) { return Vec{sqrtf(x[0]), sqrtf(x[1]), sqrtf(x[2]), sqrtf(x[3])}; }
 APEX_INLINE Vec from_half(Shorts h) { return Vec{from_half(h[0]), from_half(h[1]), from_half(h[2]), from_half(h[3])}; }
@@ -62,7 +60,6 @@ APEX_INLINE Vec at_least(Vec x, float low) { return x < low ? low : x; }
 APEX_INLINE Words widen_bytes(const uint8_t* x) { return Words{x[0], x[1], x[2], x[3]}; }
 APEX_INLINE Words widen(Shorts x) { return __builtin_convertvector(x, Words); }
 APEX_INLINE Shorts narrow(Words x) { return __builtin_convertvector(x, Shorts); }
-APEX_INLINE Longs square_low_halves(Longs x) { return (x & 0xFFFFFFFFu) * (x & 0xFFFFFFFFu); }
 #endif
 
 APEX_INLINE bool any(bool mask) { return mask; }

@@ -1,6 +1,5 @@
 // Kernels over lists of tensors. A block takes one chunk of one row. The rows travel in the kernel's
 // arguments, so a launch needs no copy to the device and can be captured in a CUDA graph.
-#include "../common/fingerprint.h"
 #include "../common/list_ops.h"
 #include "packs.cuh"
 
@@ -189,19 +188,6 @@ __global__ void __launch_bounds__(kThreads)
     if (threadIdx.x == 0) args.norms[k * args.row_count + table.first_row + row] = Op::finish(norms[k]);
 }
 
-__global__ void __launch_bounds__(kThreads)
-    fingerprint_kernel(const APEX_GRID_CONSTANT Table<1> table, uint64_t* hashes) {
-  const int row = table.row_of_block();
-  const Array array{table.data[row][0], Dtype::kHalf};  // only the width matters
-  int64_t index = table.chunk_begin(row);
-  const int64_t end = smaller(index + kChunk, table.size[row]);
-  unsigned long long sum[1] = {};
-  for (index += threadIdx.x * 2; index < end; index += kThreads * 2)
-    sum[0] += hash_word(AnyPacks::fetch(array, index, index + 1 < end ? 2 : 1).at[0], index >> 1);
-  reduce_along_x(sum);
-  if (threadIdx.x == 0) atomicAdd(reinterpret_cast<unsigned long long*>(hashes + table.first_row + row), sum[0]);
-}
-
 template <class Op>
 void run_rows(const Context& context, const std::vector<Row>& rows, const ListArgs& args) {
   float* parts = nullptr;
@@ -225,13 +211,6 @@ std::string describe() {
 void apply_list_op(const Context& context, const std::string& name, const std::vector<Row>& rows,
                    const ListArgs& args) {
   visit_op(name, [&](auto op) { run_rows<decltype(op)>(context, rows, args); });
-}
-
-void fingerprint(const Context& context, const std::vector<Row>& rows, uint64_t* hashes) {
-  check_cuda(cudaMemsetAsync(hashes, 0, rows.size() * sizeof(uint64_t), static_cast<cudaStream_t>(context.stream)));
-  for_each_table<1>(rows, [&](const Table<1>& table, unsigned blocks) {
-    if (blocks > 0) launch(context, fingerprint_kernel, blocks, kThreads, table, hashes);
-  });
 }
 
 }  // namespace apex

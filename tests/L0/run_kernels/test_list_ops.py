@@ -123,36 +123,10 @@ def test_bad_arguments(device):
         kernels.scale(x, x, torch.ones(3, device=device))
     with pytest.raises(RuntimeError, match="argument to check"):
         kernels.axpby(1.0, x, 1.0, x, x, check=2)
-    with pytest.raises(RuntimeError, match="float16 and bfloat16"):
-        kernels.fingerprint(x)
     assert x[0].tolist() == [1, 1]
 
 
-@settings(max_examples=30)
-@given(
-    size=st.integers(1, 40_000),
-    position=st.integers(0, 10**6),
-    bit=st.integers(0, 14),
-    layout=st.sampled_from(LAYOUTS),
-)
-def test_fingerprint_sees_one_bit_and_ignores_the_address(device, size, position, bit, layout):
-    weight = torch.randn(size, device=device).half()
-    edited = weight.clone()
-    edited.view(torch.int16)[position % size] ^= 1 << bit
-    original, moved, *changed = kernels.fingerprint(
-        [weight, laid_out(weight, layout), edited, -weight]
-    ).tolist()
-    assert original == moved
-    assert original not in changed
-
-
-def test_fingerprint_sees_permutations_of_regular_tensors(device):
-    eye = torch.eye(64, dtype=torch.bfloat16, device=device)
-    variants = [eye, eye.flip(0), eye.flip(1).roll(1, 0), *(eye[torch.randperm(64)] for _ in range(200))]
-    assert len(set(kernels.fingerprint(variants).tolist())) == len(variants)
-
-
-def test_fingerprint_does_not_depend_on_the_thread_count():
+def test_norms_do_not_depend_on_the_thread_count():
     x, threads, results = (
         [torch.randn(size).half() for size in (300_001, 7, 50_000)],
         torch.get_num_threads(),
@@ -161,7 +135,7 @@ def test_fingerprint_does_not_depend_on_the_thread_count():
     try:
         for count in (1, 3):
             torch.set_num_threads(count)
-            results.append(kernels.fingerprint(x).tolist())
+            results.append(kernels.l2_norms(x).tolist())
     finally:
         torch.set_num_threads(threads)
     assert results[0] == results[1]

@@ -48,12 +48,6 @@ cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, Kernel, i
   return *blocks = threads > 256 ? 1 : 6, cudaSuccess;
 }
 
-inline cudaError_t cudaMemsetAsync(void* to, int value, size_t bytes, cudaStream_t) {
-  return memset(to, value, bytes), cudaSuccess;
-}
-
-inline void atomicAdd(unsigned long long* total, unsigned long long value) { *total += value; }
-
 inline float __fmul_rn(float a, float b) { return a * b; }
 
 inline float __uint_as_float(unsigned bits) {
