@@ -128,13 +128,17 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting():
             output = _torch_private.run_ddp_forward(self, inputs, kwargs)
-            torch.compiler.disable(self._driver.watch)(self, output)
+            torch.compiler.disable(self._watch)(output)
             return output
         if is_tracing() or not torch.is_grad_enabled():
             return self.module(*inputs, **kwargs)
         output = _torch_private.run_ddp_forward(self, inputs, kwargs)
-        self._driver.watch(self, output)
+        self._watch(output)
         return output
+
+    def _watch(self, output: Any) -> None:
+        interop.follow_ddp(self)
+        self._driver.watch(self, output)
 
     def _renew_reducer(self, new_weights: list[Tensor]) -> None:
         flat_dist_call(new_weights, dist.broadcast, (0,))

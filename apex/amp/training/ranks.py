@@ -28,16 +28,15 @@ class _Followed:
 
 @_torch_private.constant_under_dynamo
 def note_running_ddp() -> None:
-    if (ddp := _torch_private.running_ddp()) is not None:
+    if (ddp := _torch_private.running_ddp()) is not None and ddp not in process.ddps:
         follow(ddp)
 
 
 def follow(ddp: DistributedDataParallel) -> None:
-    if ddp not in process.ddps:
-        named = ddp.module.named_parameters()
-        process.ddps[ddp] = _Followed(
-            {param: None for name, param in named if name not in ddp.parameters_to_ignore}
-        )
+    """apex's wrapper calls this again and again, since it also reduces weights that came later."""
+    named = ddp.module.named_parameters()
+    weights = {param: None for name, param in named if name not in ddp.parameters_to_ignore}
+    process.ddps.setdefault(ddp, _Followed(weights)).weights = weights
 
 
 def prepare_pass(stashes: Sequence[Stash]) -> list[DistributedDataParallel]:

@@ -9,11 +9,24 @@ import torch
 import torch.distributed as dist
 from L0.run_parallel.ranks import on_ranks
 from L0.run_parallel.test_ddp import check_gradients, each_timing, plain
-from L0.run_parallel.training import batch, flat, from_each_rank, network
+from L0.run_parallel.training import (
+    assert_ranks_agree,
+    assert_same_training,
+    backward,
+    batch,
+    flat,
+    from_each_rank,
+    initialized,
+    loss_of,
+    network,
+    train,
+    weights,
+)
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from apex import amp
 from apex.parallel import DistributedDataParallel, convert_syncbn_model
 
 
@@ -210,3 +223,38 @@ def test_a_users_hook_gets_the_sparse_buckets_too(rank):
     ddp.register_comm_hook(None, allreduce_hook)
     ddp(torch.tensor([rank])).sum().backward()
     assert ddp.module.weight.grad.to_dense().flatten().tolist() == [0.5, 0.5, 0]
+
+
+@pytest.mark.parametrize("level", ["O1", "O2"])
+@on_ranks
+def test_a_new_head_trains_under_amp(rank, level):
+    def run(level, rank):
+        model, optimizer = initialized(level)
+        trained = model if rank is None else DistributedDataParallel(model)
+        train(trained, optimizer, range(1), rank)
+        new_head(model, 0)
+        optimizer.add_param_group({"params": model[-1].to(model[0].weight.dtype).parameters()})
+        start = weights(optimizer)
+        train(trained, optimizer, range(1, 4), rank)
+        return model, optimizer, start
+
+    _, plain_optimizer, start = run("O0", None)
+    expected = weights(plain_optimizer)
+    amp.reset()
+    model, optimizer, _ = run(level, rank)
+    assert_ranks_agree(model, optimizer)
+    assert_same_training(weights(optimizer), expected, start)
+
+
+@on_ranks
+def test_one_ranks_overflow_in_new_weights_skips_the_step_on_all(rank):
+    ddp = DistributedDataParallel(model := network())
+    assigned(model, 0)
+    _, optimizer = initialized("O1", model=model)
+    before = weights(optimizer)
+    with ddp.no_sync():
+        backward(loss_of(ddp, 0, rank) * (1e9 if rank else 1), optimizer)
+    backward(loss_of(ddp, 1, rank), optimizer)
+    optimizer.step()
+    assert_ranks_agree(model, optimizer)
+    assert torch.equal(weights(optimizer), before)
