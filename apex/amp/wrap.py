@@ -59,6 +59,8 @@ class CastMode(placement.CastingMode):
                 late = decorators.cast_for_late_function(args, kwargs or {})
                 if late is not None:
                     shortcut, (args, kwargs) = as_it_is, late
+            if kwargs and kwargs.get("out") is not None:
+                shortcut, prepare = None, prepare or _with_out
             if shortcut is as_it_is:
                 return func(*args, **kwargs) if kwargs else func(*args)
             if self.caller is not None:
@@ -123,6 +125,11 @@ def _by_rule(rule: Rule | None, func: Any, args: Args, kwargs: Kwargs) -> Call:
     return rule(policy, func, args, kwargs)
 
 
+def _with_out(func: Any, args: Args, kwargs: Kwargs) -> Call:
+    """Most ops want `out` to have the dtype of their operands."""
+    return _by_rule(rules.promote, func, args, kwargs)
+
+
 def _for_second_try(error: RuntimeError, func: Any, args: Args, kwargs: Kwargs) -> Call | None:
     """An op that no list knows of may have no 16-bit kernel on this device, or refuse mixed operands."""
     name, tensors = rules.op_name(func), tensors_in((*args, *kwargs.values()))
@@ -146,9 +153,10 @@ def _call_under_dynamo(func: Any, args: Args, kwargs: Kwargs) -> Any:
         args = tuple(_under_mode(arg) if i in _TAKE_FUNCTIONS[name] else arg for i, arg in enumerate(args))
         return func(*args, **kwargs)
     index = -1 if name in ("__get__", "__set__", "cpu") else _rule_index(func, process.rules_revision)
-    if index < 0 or (policy := policy_in_force()) is None:
+    if (index < 0 and kwargs.get("out") is None) or (policy := policy_in_force()) is None:
         return func(*args, **kwargs)
-    func, args, kwargs = process.distinct_rules[index](policy, func, args, kwargs)
+    rule = rules.promote if index < 0 else process.distinct_rules[index]
+    func, args, kwargs = rule(policy, func, args, kwargs)
     result = func(*args, **kwargs)
     if name == "multi_head_attention_forward" and policy.by_lists and result[1] is not None:
         # Dynamo does not look inside, where eager runs the softmax in float32.

@@ -24,6 +24,12 @@ Call = tuple[Any, Args, Kwargs]
 Rule = Callable[[Policy, Any, Args, Kwargs], Call]
 
 WRITING_OPERATORS = ("__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__", "__setitem__")
+# These take a float32 scalar beside 16-bit tensors, and give 16 bits.
+_TAKE_SCALARS = frozenset(
+    spelling.format(name)
+    for name in ("add", "sub", "mul", "div", "truediv", "true_divide", "pow", "addcmul", "addcdiv", "where")
+    for spelling in ("{}", "{}_", "__{}__", "__r{}__", "__i{}__")
+)
 
 
 def to_half(policy: Policy, func: Any, args: Args, kwargs: Kwargs) -> Call:
@@ -35,19 +41,14 @@ def to_half(policy: Policy, func: Any, args: Args, kwargs: Kwargs) -> Call:
 
 
 def to_float(policy: Policy, func: Any, args: Args, kwargs: Kwargs) -> Call:
-    if policy.by_lists:
-        return widen(policy, func, args, kwargs)
+    if policy.by_lists and kwargs.get("dtype") not in HALF_DTYPES:  # a norm refuses to narrow its input
+        return _convert(policy, _operands(policy, args, kwargs), float32, func, args, kwargs)
     return promote(policy, func, args, kwargs)
-
-
-def widen(policy: Policy, func: Any, args: Args, kwargs: Kwargs) -> Call:
-    """For an op that has no 16-bit kernel, whatever the policy."""
-    return _convert(policy, _operands(policy, args, kwargs), float32, func, args, kwargs)
 
 
 def promote(policy: Policy, func: Any, args: Args, kwargs: Kwargs) -> Call:
     operands = _operands(policy, args, kwargs)
-    if _are_mixed(policy, operands):
+    if _are_mixed(policy, operands, takes_scalars=op_name(func) in _TAKE_SCALARS and "out" not in kwargs):
         return _convert(policy, operands, float32, func, args, kwargs)
     return func, args, kwargs
 
@@ -59,21 +60,39 @@ def to_receiver(policy: Policy, func: Any, args: Args, kwargs: Kwargs) -> Call:
     return _convert(policy, _operands(policy, args, kwargs), args[0].dtype, func, args, kwargs)
 
 
-def in_place(policy: Policy, func: Any, args: Args, kwargs: Kwargs) -> Call:
+def in_place(policy: Policy, func: Any, args: Args, kwargs: Kwargs, widen: Rule = promote) -> Call:
     """An op that computes in place rounds its result to the tensor that it writes, and not its operands."""
-    if not _are_mixed(policy, _operands(policy, args, kwargs)):
-        return func, args, kwargs
     _, cast, kwargs = widen(policy, func, args, kwargs)
-    if all(receiver.dtype not in HALF_DTYPES for receiver in tensors_in(args[:1])):
+    if cast is args or all(receiver.dtype not in HALF_DTYPES for receiver in tensors_in(args[:1])):
         return func, cast, kwargs
     return functools.partial(_write_back, func, args[0]), cast, kwargs
 
 
+def float_in_place(policy: Policy, func: Any, args: Args, kwargs: Kwargs) -> Call:
+    if not kwargs.get("inplace", True):
+        return to_float(policy, func, args, kwargs)
+    return in_place(policy, func, args, kwargs, to_float)
+
+
+def power_in_place(policy: Policy, func: Any, args: Args, kwargs: Kwargs) -> Call:
+    """After `x **= 2` the name has the float32 result, and whatever shared memory with it the rounded one."""
+    call, cast, kwargs = float_in_place(policy, func, args, kwargs)
+    return functools.partial(_giving_first, call) if policy.by_lists else call, cast, kwargs
+
+
+def _giving_first(func: Any, /, *args: Any) -> Any:
+    result = func(*args)
+    return args[0] if isinstance(args[0], Tensor) else result
+
+
 def _write_back(func: Any, receivers: Any, /, *args: Any, **kwargs: Any) -> Any:
-    func(*args, **kwargs)
-    for receiver, result in zip(tensors_in([receivers]), tensors_in(args[:1]), strict=True):
-        receiver.copy_(result)
-    return receivers
+    """The op writes a float32 copy of its `out`, or else of its first argument."""
+    given = func(*args, **kwargs)
+    for receiver, result in zip(
+        tensors_in([receivers]), tensors_in([kwargs.get("out", args[:1])]), strict=True
+    ):
+        (receiver if receiver.shape == result.shape else receiver.resize_(result.shape)).copy_(result)
+    return type(given)(receivers) if isinstance(given, tuple) else receivers
 
 
 def reduction(policy: Policy, func: Any, args: Args, kwargs: Kwargs) -> Call:
@@ -92,7 +111,7 @@ def activation(policy: Policy, func: Any, args: Args, kwargs: Kwargs) -> Call:
     There the next product rounds the result anyway, to the very bits that the 16-bit kernel gives, and the
     float32 copies would be the model's largest tensors.
     """
-    return (func, args, kwargs) if current_scope().forwards else to_float(policy, func, args, kwargs)
+    return (promote if current_scope().forwards else to_float)(policy, func, args, kwargs)
 
 
 def contraction(policy: Policy, func: Any, args: Args, kwargs: Kwargs) -> Call:
@@ -113,6 +132,8 @@ def normalization(policy: Policy, func: Any, args: Args, kwargs: Kwargs) -> Call
     statistics = tensors_in(args[1:3] if func.__module__ == "torch.nn.functional" else args[3:5])
     if statistics and statistics[0].dtype is not float32:
         return _convert(policy, _operands(policy, args, kwargs), statistics[0].dtype, func, args, kwargs)
+    if "out" in kwargs:
+        return promote(policy, func, args, kwargs)
     rest, kwargs = map_arguments(functools.partial(cast_tensor, policy, float32), args[1:], kwargs)
     return func, (args[0], *rest), kwargs
 
@@ -248,9 +269,9 @@ def _operands(policy: Policy, args: Args, kwargs: Kwargs) -> list[Tensor]:
     return operands if is_ours else []
 
 
-def _are_mixed(policy: Policy, operands: list[Tensor]) -> bool:
-    """In a 16-bit model a float32 scalar counts for nothing, as in torch's own arithmetic."""
-    scalars_count = policy.by_lists or not policy.narrows
+def _are_mixed(policy: Policy, operands: list[Tensor], takes_scalars: bool = False) -> bool:
+    """In a 16-bit model's arithmetic a float32 scalar counts for nothing, as in torch's own."""
+    scalars_count = policy.by_lists or not policy.narrows or not takes_scalars
     dtypes = [operand.dtype for operand in operands if scalars_count or operand.dim() > 0]
     return any(dtype is not dtypes[0] for dtype in dtypes)
 
@@ -258,22 +279,14 @@ def _are_mixed(policy: Policy, operands: list[Tensor]) -> bool:
 def _convert(
     policy: Policy, operands: list[Tensor], dtype: torch.dtype, func: Any, args: Args, kwargs: Kwargs
 ) -> Call:
-    if (out := kwargs.get("out")) is not None:
-        if not isinstance(out, Tensor) or out.dtype not in (float32, policy.dtype):
-            return func, args, kwargs
-        dtype = float32 if out.dtype is float32 else dtype
+    outs = [out.dtype for out in tensors_in([kwargs.get("out")])]
+    dtype = float32 if float32 in outs else dtype
     for operand in operands:
         if operand.dtype is not dtype:
-            if out is not None and out.dtype is not dtype:
-                func = functools.partial(_into, func, out)
-                kwargs = {name: value for name, value in kwargs.items() if name != "out"}
+            if any(out in HALF_DTYPES and out is not dtype for out in outs):
+                func = functools.partial(_write_back, func, kwargs["out"])
             return func, *map_arguments(functools.partial(cast_tensor, policy, dtype), args, kwargs)
     return func, args, kwargs
-
-
-def _into(func: Any, out: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
-    result = func(*args, **kwargs)
-    return (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
 
 
 def cast_tensor(policy: Policy, dtype: torch.dtype, tensor: Tensor) -> Tensor:

@@ -54,7 +54,7 @@ def _arithmetic(args: Args, kwargs: Any) -> Args | None:
 
 def _if_uniform(args: Args, kwargs: Any) -> Args | None:
     """For a function of a list of tensors."""
-    if not args or (kwargs and "out" in kwargs):
+    if not args:
         return None
     dtypes = {getattr(tensor, "dtype", None) for tensor in args[0]} if type(args[0]) in (list, tuple) else ()
     return args if len(dtypes) == 1 else None

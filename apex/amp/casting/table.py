@@ -36,6 +36,8 @@ _REFINED: dict[tuple[Any, Rule], Rule] = {
         (op, rules.to_half): rules.recurrent for op in (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
     },
     **{(op, rules.to_float): rules.reduction for op in _REDUCTIONS},
+    (F.rrelu, rules.to_float): rules.float_in_place,
+    (Tensor.__ipow__, rules.to_float): rules.power_in_place,
     (torch.where, rules.promote): rules.filling(1, 2, then=rules.promote),
     (Tensor.where, rules.promote): rules.filling(2, then=rules.promote),
     **{(getattr(Tensor, name), rules.promote): rules.in_place for name in rules.WRITING_OPERATORS},
@@ -44,7 +46,7 @@ _REFINED: dict[tuple[Any, Rule], Rule] = {
 _ONLY_STORE = ("index_copy", "masked_scatter", "scatter")
 NORMALIZATIONS = (F.batch_norm, F.instance_norm, torch.batch_norm, torch.instance_norm)
 _UNLISTED = {
-    **dict.fromkeys(NORMALIZATIONS, rules.normalization),
+    **dict.fromkeys((*NORMALIZATIONS, torch.native_batch_norm), rules.normalization),
     **dict.fromkeys(
         (torch.masked_fill, Tensor.masked_fill, Tensor.masked_fill_, Tensor.new_full), rules.filling(2)
     ),
@@ -93,7 +95,8 @@ def _spellings(module: Any, name: str, rule: Rule) -> Iterator[tuple[Any, Rule]]
             yield getattr(operator, name), refined
     if module is not F and (in_place := _look_up(module, f"{name}_")):
         if rule is rules.to_float:
-            yield in_place, _refuse_in_place(name)
+            is_allowed = name in lists.torch_overrides.ALLOWED_IN_PLACE
+            yield in_place, rules.float_in_place if is_allowed else _refuse_in_place(name)
         else:
             yield in_place, rules.to_receiver if name in _ONLY_STORE else rules.in_place
 

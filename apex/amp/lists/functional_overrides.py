@@ -24,11 +24,12 @@ FP32_FUNCS = [
     "triplet_margin_loss", "ctc_loss", "huber_loss", "gaussian_nll_loss", "triplet_margin_with_distance_loss",
     "linear_cross_entropy",
     # No 16-bit kernel on the CPU
-    "avg_pool3d",
+    "avg_pool3d", "rrelu",
 ]  # fmt: skip
 
 CASTS = [
-    "embedding_bag",
+    "embedding_bag", "fractional_max_pool2d", "fractional_max_pool2d_with_indices", "fractional_max_pool3d",
+    "fractional_max_pool3d_with_indices",
 ]  # fmt: skip
 
 BANNED_FUNCS = [

@@ -13,7 +13,7 @@ def _methods(names: list[str]) -> list[str]:
 
 FP16_FUNCS = [*_methods(torch_overrides.FP16_FUNCS), "__matmul__", "__rmatmul__"]
 
-FP32_FUNCS = [*_methods(torch_overrides.FP32_FUNCS), "__pow__", "__ipow__", "__rpow__", "cpu"]
+FP32_FUNCS = [*_methods(torch_overrides.FP32_FUNCS), "__pow__", "__ipow__", "__rpow__", "sum_to_size", "cpu"]
 
 CASTS = [
     *_methods(torch_overrides.CASTS),

@@ -315,3 +315,57 @@ def test_the_branches_of_cond():
     model, _ = set_up("O1", nn.Linear(8, 8))
     hidden = model(torch.ones(8))
     assert_identical(torch.cond(hidden.sum() < 99, model, lambda x: -model(x), (hidden,)), model(hidden))
+
+
+class Buffered(nn.Linear):
+    """At O2 its buffers stay in float32."""
+
+    def __init__(self, op):
+        super().__init__(4, 4)
+        self.op = op
+        self.register_buffer("row", torch.zeros(4))
+        self.register_buffer("scale", torch.tensor(1 / 3))
+
+    def forward(self, x):
+        return self.op(self, super().forward(x))
+
+
+@pytest.mark.parametrize("level", ["O1", "O2"])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_any_op_writes_into_a_float32_out(level, compiled):
+    def peak(model, hidden):
+        torch.max(hidden, 0, out=(model.row, torch.empty(4, dtype=torch.int64)))
+        return torch.neg(model.row, out=hidden[0].clone()), hidden
+
+    model, _ = set_up(level, Buffered(peak))
+    with torch.no_grad():
+        run = torch.compile(model, backend="eager", fullgraph=True) if compiled else model
+        negated, hidden = run(torch.randn(3, 4))
+    assert_identical(model.row, hidden.amax(0).float())
+    assert_identical(negated, -hidden.amax(0))
+
+
+def test_a_scalar_buffer_leaves_arithmetic_in_16_bits():
+    def dtypes(model, hidden):
+        results = hidden * model.scale, hidden.where(hidden > 0, model.scale), hidden.lerp(model.scale, 0.5)
+        return [result.dtype for result in results]
+
+    assert set_up("O2", Buffered(dtypes))[0](torch.ones(4)) == [f16, f16, f32]
+
+
+@pytest.mark.parametrize("op", [torch.Tensor.square_, torch.log1p_, nn.RReLU(inplace=True).eval()])
+def test_in_place_forms_that_are_not_refused(op):
+    x = torch.tensor([-0.5, 3.0])
+    expected = op(x.clone()).half()
+    set_up("O1")
+    x = x.half()
+    assert op(x) is x
+    assert_identical(x, expected)
+
+
+def test_a_power_in_place_is_float32_and_reaches_its_views():
+    set_up("O1")
+    x = torch.tensor([3.0, 300.0]).half()
+    view = x[:1]
+    x **= 2
+    assert (x.tolist(), view.tolist()) == ([9, 90000], [9])
