@@ -86,9 +86,9 @@ def fault_of(case, model, level, backward, expected):
     if isinstance(actual, Exception):
         is_owed = has_peer or by_lists if is_listable else has_peer and by_lists
         return cases.summary_of(actual) if is_owed and not REFUSALS.search(str(actual)) else None
-    if by_lists and has_peer and (actual[0].dtype, peer[0].dtype) == (dtype, torch.float32):
-        if is_listable and all(case.narrow) and not SAFE_IN_16_BITS.search(case.op):
-            return "gives 16 bits, where autocast gives float32"
+    is_narrower = by_lists and has_peer and (actual[0].dtype, peer[0].dtype) == (dtype, torch.float32)
+    if is_narrower and is_listable and all(case.narrow) and not SAFE_IN_16_BITS.search(case.op):
+        return "gives 16 bits, where autocast gives float32"
     if expected is None or case.op == "linalg.pinv.singular":  # which any rounding makes regular
         return None
     error = error_of(actual, expected, dtype)
