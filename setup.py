@@ -65,7 +65,10 @@ def extension(module: str) -> Extension:
         sorted(glob(f"csrc/{module}/*.cpp") + glob(f"csrc/{module}/*.cu")),
         depends=sorted(glob("csrc/*/*.h") + glob("csrc/*/*.cuh")),
         define_macros=[("USE_CUDA", None)] if module == "cuda" else [],
-        extra_compile_args={"cxx": cxx, "nvcc": [*common, "-Xcompiler=-fvisibility=hidden"]},
+        extra_compile_args={
+            "cxx": cxx,
+            "nvcc": [*common, "-Xcompiler=-fvisibility=hidden", "-Xptxas=--warn-on-spills"],
+        },
         py_limited_api=True,
     )
 

@@ -51,14 +51,14 @@ def forward(logits: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
         _check_labels(targets, logits.shape[1])
     if (ops := layer_ops(logits)) is not None:
         return call(ops.cross_entropy_forward, logits, *targets)
-    dtype = torch.promote_types(logits.dtype, torch.float32)
+    dtype = _wide_dtype(logits)
     losses, statistics = (
         logits.new_empty(len(logits), dtype=dtype),
         logits.new_empty(2, len(logits), dtype=dtype),
     )
     for rows in _blocks(logits):
         statistics[:, rows] = statistics_of(logits[rows])
-        losses[rows] = _losses(logits[rows], targets.of_rows(rows), statistics[:, rows])
+        losses[rows] = standard_losses(logits[rows], targets.of_rows(rows))
     return losses, statistics
 
 
@@ -80,23 +80,26 @@ def _check_labels(targets: Targets, classes: int) -> None:
         )
 
 
+def _wide_dtype(logits: Tensor) -> torch.dtype:
+    return torch.promote_types(logits.dtype, torch.float32)
+
+
 def _blocks(logits: Tensor) -> Iterator[slice]:
     step = max(_BLOCK.get(logits.device.type, 1 << 23) // logits.shape[1], 1)
     return (slice(start, start + step) for start in range(0, len(logits), step))
 
 
 def statistics_of(logits: Tensor) -> Tensor:
-    largest = logits.detach().amax(1, keepdim=True).to(torch.promote_types(logits.dtype, torch.float32))
+    largest = logits.detach().amax(1, keepdim=True).to(_wide_dtype(logits))
     return torch.stack([largest[:, 0], (logits - largest).exp().sum(1).log()])
 
 
-def _losses(logits: Tensor, targets: Targets, statistics: Tensor) -> Tensor:
+def standard_losses(logits: Tensor, targets: Targets) -> Tensor:
+    """Spelled out: one ONNX exporter refuses F.cross_entropy's smoothing, and the other drops it silently."""
     labels, smoothing, padding_idx = targets
-    padded, gaps = labels == padding_idx, statistics[0].unsqueeze(1) - logits
-    losses = (
-        statistics[1] + (1 - smoothing) * gaps.gather(1, labels.masked_fill(padded, 0).unsqueeze(1))[:, 0]
-    )
-    return (losses + smoothing * gaps.mean(1) if smoothing else losses).masked_fill(padded, 0)
+    padded, scores = labels == padding_idx, logits.to(_wide_dtype(logits)).log_softmax(1)
+    losses = (smoothing - 1) * scores.gather(1, labels.masked_fill(padded, 0).unsqueeze(1)).squeeze(1)
+    return (losses - smoothing * scores.mean(1) if smoothing else losses).masked_fill(padded, 0)
 
 
 def gradient(dlosses: Tensor, logits: Tensor, targets: Targets, statistics: Tensor) -> Tensor:

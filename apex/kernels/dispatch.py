@@ -68,7 +68,7 @@ def _run_native(ops: Any, call: Call, tensors: list[Tensor], filled: list[int]) 
         if type(scalar) is float:
             continue
         if isinstance(scalar, Tensor):
-            in_memory.append(beside(scalar, first).float().contiguous())
+            in_memory.append(beside(scalar, first).float())
             positions.append(position)
             scalar = 0
         numbers[position] = float(scalar)

@@ -27,15 +27,15 @@ struct Body {
     }
   }
 
-  // Calls `visit(column, pack)` on this thread's share of the body.
+  // Calls `visit(column, pack)` on this thread's share of the body, with zeros unless it `reads`.
   template <class Visit>
-  __device__ __forceinline__ void for_each_pack(Array row, Visit visit) const {
+  __device__ __forceinline__ void for_each_pack(Array row, bool reads, Visit visit) const {
     const int step = blockDim.x * L::kSize;
     for (int64_t first = begin + threadIdx.x * L::kSize; first < end; first += kPacksInFlight * step) {
       typename L::Bits bits[kPacksInFlight];
 #pragma unroll
       for (int k = 0; k < kPacksInFlight; ++k)
-        bits[k] = L::fetch(row, first + k * step, L::count(first + k * step, end));
+        bits[k] = L::fetch(row, first + k * step, reads ? L::count(first + k * step, end) : 0);
 #pragma unroll
       for (int k = 0; k < kPacksInFlight; ++k)
         if (first + k * step < end) visit(first + k * step, L::widen(bits[k], row.dtype));
@@ -55,7 +55,8 @@ __global__ void __launch_bounds__(kWideRowThreads, 2) forward_kernel(CrossEntrop
   const Array logits = args.logits_of(row);
   const Body<L> body(logits, args.cols);
   Exponentials<float> mine;
-  body.for_each_pack(logits, [&](int64_t, const typename L::Pack& pack) { add_packs<L::kSize, 1>(mine, {pack}); });
+  body.for_each_pack(logits, true,
+                     [&](int64_t, const typename L::Pack& pack) { add_packs<L::kSize, 1>(mine, {pack}); });
   body.for_each_other(logits, args.cols, [&](int64_t, float logit) { add_packs<1, 1>(mine, {{{logit}}}); });
   raise_along_x(mine);
   float sums[] = {mine.sum, mine.gaps};
@@ -73,7 +74,7 @@ __global__ void __launch_bounds__(kWideRowThreads, 2) backward_kernel(CrossEntro
   const LossSlope slope(args, row);
   const Body<L> body(logits, args.cols);
   const bool aligned_alike = L::is_aligned(dlogits, body.begin);
-  body.for_each_pack(logits, [&](int64_t column, typename L::Pack pack) {
+  body.for_each_pack(logits, !is_padding, [&](int64_t column, typename L::Pack pack) {
     const int at_label = label >= column && label < column + L::kSize ? static_cast<int>(label - column) : -1;
 #pragma unroll
     for (int e = 0; e < L::kSize; ++e) pack.at[e] = is_padding ? 0.0f : slope(pack.at[e], e == at_label);

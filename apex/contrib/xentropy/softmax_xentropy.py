@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Proxy
 
@@ -33,10 +32,7 @@ class SoftmaxCrossEntropyLoss(TraceableFunction):
         if are_plain((logits, labels)) and not tensors_are_virtual():
             with without_function_modes():
                 return _FusedCrossEntropy.apply(logits, *targets)
-        wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
-        return F.cross_entropy(
-            wide, labels, reduction="none", ignore_index=padding_idx, label_smoothing=smoothing
-        )
+        return cross_entropy.standard_losses(logits, targets)
 
 
 class _FusedCrossEntropy(torch.autograd.Function):

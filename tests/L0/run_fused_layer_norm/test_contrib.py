@@ -118,7 +118,7 @@ def test_onnx_file_needs_nothing_of_ours(dynamo, tmp_path):
 
     class Everything(Norms):
         def forward(self, x):
-            return [*super().forward(x), *Softmaxes.forward(self, x)]
+            return [*super().forward(x), *Softmaxes.forward(self, x), *Loss.forward(self, x)]
 
     model, (example, x) = Everything().eval(), torch.randn(2, 2, 4, 5, 5)
     torch.onnx.export(model, (example,), path := tmp_path / "all.onnx", input_names=["x"], dynamo=dynamo)
