@@ -41,6 +41,14 @@ def constant_under_dynamo(function: Function) -> Function:
     return function
 
 
+def only_inlined_by_dynamo(function: Function) -> Function:
+    """For a mode's handler. As a frame of its own, it would be compiled for one op and reused for another."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
 @contextlib.contextmanager
 def strict_export_takes_global_hooks() -> Iterator[None]:
     """With any global module hook, dynamo has to inline a wrapper of export's that it would skip."""
@@ -325,8 +333,8 @@ def first_parameter(module: nn.Module) -> torch.Tensor | None:
         if parameter is not None:
             return parameter
     for child in module._modules.values():
-        if child is not None and (parameter := first_parameter(child)) is not None:
-            return parameter
+        if child is not None and (found := first_parameter(child)) is not None:
+            return found
     return None
 
 

@@ -154,6 +154,7 @@ class ModelForward(Forward):
 
     def _find_masters(self, module: nn.Module) -> None:
         self.masters, self.calls = masters_in(module), 0
+        vars(self).pop("_amp_said", None)
         if not process.rules:
             table.read_lists()
         if self.own_policy is not None:  # this machine may have other devices
@@ -189,7 +190,7 @@ class ModelForward(Forward):
         elif tracing:  # a mode turns off the encoder's fast path, which tracers cannot record
             with wrap.installed(True):
                 return self._run_in_scope(None, module, args, kwargs)
-        elif not (thread.forwards or thread.export):
+        elif not (thread.forwards or thread.export or _torch_private.backward_pass_id() != -1):
             wrap.uninstall()  # left by a policy that has ended
         return self._run_in_scope(own_policy, module, args, kwargs)
 
@@ -211,7 +212,7 @@ class ModelForward(Forward):
         with _torch_private.without_function_modes():
             if self.calls in _CALLS_THAT_LOOK_FOR_AVERAGES and not is_capturing_graph():
                 copies = [master for master in masters if master.is_copy and not master.is_parked]
-                warn_of_averages(masters, set(master_weights.edited_in_model(copies)))
+                warn_of_averages(self.module, masters, set(master_weights.edited_in_model(copies)))
             if torch.is_grad_enabled():  # the coming backward pass would add to the scaled gradients
                 for master in masters:
                     if master.scaled_grad is not None:
@@ -232,7 +233,7 @@ class ModelForward(Forward):
 
     def _input_dtype(self, module: nn.Module) -> torch.dtype | None:
         dtype = self.properties.cast_model_type
-        if dtype in HALF_DTYPES and (self.keeps_modules or thread.precision is not None):
+        if dtype in HALF_DTYPES and (self.keeps_modules or placement.precision_mode() is not None):
             return None  # the first layer may want float32
         if dtype is None or not self.had_cast_weights:
             return dtype
@@ -286,11 +287,11 @@ def wrap_model(
     for module in parts:
         vars(module)["_amp_keeps_fp32"] = True
     forward = ModelForward(model, properties, output_dtype)
-    if properties.patch_torch_functions or forward.own_policy is not None:
+    if properties.patch_torch_functions or parts or forward.own_policy is not None:
         scripted = [m for m in _rejecting_other_dtypes(model) if isinstance(m, torch.jit.ScriptModule)]
         for module in scripted:  # a hook: TorchScript keeps the compiled method in the `forward` attribute
             nn.Module.register_forward_pre_hook(module, upcast_inputs)
-        all_half = [] if properties.patch_torch_functions else list(_all_half_parts(model))
+        all_half = list(_all_half_parts(model)) if forward.own_policy else []
         for module in (*parts, *_rejecting_other_dtypes(model), *all_half):
             if module is not model and "_amp_forward" not in vars(module) and _has_python_forward(module):
                 Forward(module).attach()

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from apex import _torch_private
 from apex._tracing import is_tracing
 from apex.amp.levels import HALF_DTYPES, Properties
-from apex.amp.state import process, warn
+from apex.amp.state import process, warn_once
 from apex.optimizers import masters as master_weights
 from apex.optimizers.masters import Master
 
@@ -205,7 +205,7 @@ class O2StateDictHook:
             hooks = list(filter(None, map(state_dict_hook, parts)))
             masters = masters_in(module)
             edited_before = [master for master in masters if master.displaced is not None]
-            warn_of_averages(masters, master_weights.hand_out(masters), edited_before)
+            warn_of_averages(module, masters, master_weights.hand_out(masters), edited_before)
             for hook in hooks:
                 hook.prepared = 0
             for hook in hooks:
@@ -236,7 +236,10 @@ class O2StateDictHook:
 
 
 def warn_of_averages(
-    masters: Iterable[Master], edited: Collection[Master], edited_before: Collection[Master] = ()
+    model: nn.Module,
+    masters: Iterable[Master],
+    edited: Collection[Master],
+    edited_before: Collection[Master] = (),
 ) -> None:
     """Small updates of a 16-bit weight that no optimizer of amp's updates have nowhere to add up."""
     repeated = set(edited) & set(edited_before)
@@ -246,8 +249,9 @@ def warn_of_averages(
             or (master.is_copy and master in edited)
             or _torch_private.version(master.param) - master.version_at_load > _WRITES_OF_AN_AVERAGE
         ):
-            return warn(
+            return warn_once(
+                vars(model).get("_amp_forward", master),
                 "16-bit weights that no optimizer of amp's updates are being edited in place. If they hold a "
                 "moving average (EMA), it stalls: small updates are rounded away. Average the tensors of "
-                "state_dict(), which are float32, or make the averaged model before amp.initialize."
+                "state_dict(), which are float32, or make the averaged model before amp.initialize.",
             )

@@ -83,6 +83,13 @@ def refuse(msg: str) -> None:
     print(f"Warning: {msg}")
 
 
+def warn_once(owner: object, msg: str) -> None:
+    """For what would otherwise be said in every step."""
+    if msg not in (said := vars(owner).setdefault("_amp_said", set())):
+        said.add(msg)
+        warn(msg)
+
+
 def warn(msg: str) -> None:
     """Warn in the name of the nearest caller outside apex and torch."""
     frame, level = sys._getframe(), 1

@@ -50,6 +50,7 @@ class CastMode(placement.CastingMode):
     def __init__(self, caller: BackwardCall | None = None) -> None:
         self.caller = caller
 
+    @_torch_private.only_inlined_by_dynamo
     def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
         if is_dynamo_compiling():
             return _call_under_dynamo(func, args, kwargs or {})

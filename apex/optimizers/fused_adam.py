@@ -18,7 +18,7 @@ class FusedAdam(OnDeviceOptimizer):
     """torch.optim.AdamW, or torch.optim.Adam with `adam_w_mode=False`, in one pass over memory.
 
     `capturable` keeps lr and the step in tensors, for CUDA graphs, and takes over GradScaler's unscaling.
-    `master_weights` adds float32 masters for 16-bit parameters.
+    `master_weights` adds float32 masters for 16-bit parameters. `max_grad_norm` clips each group's gradients.
     """
 
     _state_keys = ("exp_avg", "exp_avg_sq")
@@ -48,6 +48,7 @@ class FusedAdam(OnDeviceOptimizer):
         set_grad_none: bool = True,
         capturable: bool = False,
         master_weights: bool = False,
+        max_grad_norm: float = 0.0,
     ) -> None:
         refuse_amsgrad("FusedAdam", amsgrad)
         if master_weights and not capturable:
@@ -61,6 +62,8 @@ class FusedAdam(OnDeviceOptimizer):
             "eps": eps,
             "weight_decay": weight_decay,
         }
+        if max_grad_norm > 0:
+            defaults["max_grad_norm"] = max_grad_norm
         super().__init__(
             params, defaults, capturable, (torch.float16, torch.bfloat16) if master_weights else ()
         )

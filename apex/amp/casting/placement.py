@@ -5,10 +5,12 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Iterator
+from typing import Any
 
+from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
-from apex._torch_private import default_device_mode, function_modes, set_function_modes
+from apex._torch_private import backward_pass_id, default_device_mode, function_modes, set_function_modes
 from apex.amp.state import thread
 
 
@@ -18,6 +20,17 @@ class CastingMode(TorchFunctionMode):
 
 class BelowCasts:
     """Marks a mode that is to see each op as the casts have left it."""
+
+
+class AboveCasts:
+    """Marks the mode of an export that asks for a precision."""
+
+
+def precision_mode() -> Any:
+    """This thread's, or in autograd's workers that of the thread that called `backward`."""
+    if thread.precision is not None or is_dynamo_compiling() or backward_pass_id() == -1:
+        return thread.precision
+    return next((mode for mode in function_modes() if isinstance(mode, AboveCasts)), None)
 
 
 def installed_mode() -> CastingMode | None:

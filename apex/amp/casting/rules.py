@@ -105,6 +105,17 @@ def reduction(policy: Policy, func: Any, args: Args, kwargs: Kwargs) -> Call:
     return to_float(policy, func, args, kwargs)
 
 
+def cross_entropy(policy: Policy, func: Any, args: Args, kwargs: Kwargs) -> Call:
+    """The logits are often a model's largest tensor, and on CUDA `log_softmax` can widen as it reads."""
+    is_plain = len(args) == 2 and args[0].is_cuda and not args[1].is_floating_point()
+    is_plain = is_plain and not (kwargs.get("label_smoothing") or is_tracing())
+    if is_plain and policy.by_lists and _operands(policy, args, kwargs):
+        kwargs = {name: value for name, value in kwargs.items() if name != "label_smoothing"}
+        log_probabilities = args[0].log_softmax(min(args[0].dim() - 1, 1), dtype=float32)
+        func, args = nn.functional.nll_loss, (log_probabilities, args[1])
+    return to_float(policy, func, args, kwargs)
+
+
 def activation(policy: Policy, func: Any, args: Args, kwargs: Kwargs) -> Call:
     """`to_float`, except between a model's layers.
 

@@ -38,6 +38,7 @@ _REFINED: dict[tuple[Any, Rule], Rule] = {
     **{(op, rules.to_float): rules.reduction for op in _REDUCTIONS},
     (F.rrelu, rules.to_float): rules.float_in_place,
     (Tensor.__ipow__, rules.to_float): rules.power_in_place,
+    (F.cross_entropy, rules.to_float): rules.cross_entropy,
     (torch.where, rules.promote): rules.filling(1, 2, then=rules.promote),
     (Tensor.where, rules.promote): rules.filling(2, then=rules.promote),
     **{(getattr(Tensor, name), rules.promote): rules.in_place for name in rules.WRITING_OPERATORS},

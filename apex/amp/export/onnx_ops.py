@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from apex import _torch_private
 from apex._nested import map_nested, tensors_in
 from apex.amp.casting import rules
 from apex.amp.casting.callsite import call_from, intercepted_frame
@@ -31,6 +32,7 @@ _COMBINE_NO_VALUES = frozenset(
 class OnnxMode(BelowCasts, TorchFunctionMode):
     """Under an ONNX exporter, such an op is traced in float32, with casts around it."""
 
+    @_torch_private.only_inlined_by_dynamo
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling() or rules.op_name(func) == "__get__":

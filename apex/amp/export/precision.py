@@ -22,6 +22,7 @@ from apex.amp.casting import policy as policies
 from apex.amp.casting import rules, table
 from apex.amp.casting.cache import with_values
 from apex.amp.casting.callsite import call_from, intercepted_frame
+from apex.amp.casting.placement import AboveCasts
 from apex.amp.casting.policy import Policy
 from apex.amp.levels import HALF_DTYPES
 from apex.amp.stand_ins import StandIns, standing_in
@@ -66,7 +67,7 @@ def parse_kept(keep_fp32: Any) -> Kept:
     return Kept(frozenset(modules), tuple(item for item in items if isinstance(item, type)))
 
 
-class PrecisionMode(TorchFunctionMode):
+class PrecisionMode(AboveCasts, TorchFunctionMode):
     """Gives a model's ops its master weights. Where float32 is asked for, it also overrules the model's own
     `.half()` calls and autocast blocks. It holds the state, which thus reaches autograd's workers.
     """
@@ -80,6 +81,7 @@ class PrecisionMode(TorchFunctionMode):
         self.in_modules = self.in_kept_modules = 0
         self._masters: dict[Tensor, Master | None] = {}
 
+    @_torch_private.only_inlined_by_dynamo
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, rules.op_name(func)
         if is_dynamo_compiling():
@@ -163,12 +165,6 @@ class PrecisionMode(TorchFunctionMode):
             return True
         holders = (m for m in list(process.cast_modules) if isinstance(m, self.kept.classes))
         return any(module is part for holder in holders for part in holder.modules())
-
-
-def running_mode() -> PrecisionMode | None:
-    if thread.precision is not None or is_dynamo_compiling() or _torch_private.backward_pass_id() == -1:
-        return thread.precision
-    return next((mode for mode in _torch_private.function_modes() if isinstance(mode, PrecisionMode)), None)
 
 
 @contextlib.contextmanager

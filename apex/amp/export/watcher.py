@@ -61,6 +61,7 @@ class Watcher(TorchFunctionMode):
         self._calls_outside_trace = 0
         self._calls: list[tuple[nn.Module, contextlib.ExitStack]] = []
 
+    @_torch_private.only_inlined_by_dynamo
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if is_dynamo_compiling():
@@ -129,6 +130,7 @@ class Watcher(TorchFunctionMode):
         if sys.getprofile() in (None, self._on_call):
             sys.setprofile(self._on_call if wanted else None)
 
+    @_torch_private.only_inlined_by_dynamo
     def _on_call(self, frame: FrameType, event: str, _: Any) -> None:
         if event == "call" and is_given_a_model(frame) and (trace := self._current_trace()) is not None:
             self.flags.note(trace.roots)
@@ -245,12 +247,12 @@ def _before_module(module: nn.Module, args: tuple[Any, ...]) -> Any:
             watcher.shares_random_state |= watcher is not thread.export
         if thread.export is not None:
             args = thread.export.before_module(module, args)
-    mode = precision.running_mode()
+    mode = placement.precision_mode()
     return args if mode is None else mode.before_module(module, args)
 
 
 def _after_module(module: nn.Module, args: Any, *rest: Any) -> None:
-    if (mode := precision.running_mode()) is not None:
+    if (mode := placement.precision_mode()) is not None:
         mode.after_module(module)
     if not is_dynamo_compiling() and thread.export is not None:
         kwargs, output = rest if len(rest) == 2 else ({}, *rest)  # torch leaves kwargs out after an error

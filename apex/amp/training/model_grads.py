@@ -17,7 +17,7 @@ from apex import kernels
 from apex._nested import tensors_in
 from apex._torch_private import local_shard, version, without_subclass_overrides
 from apex._tracing import never_compiled
-from apex.amp.state import warn
+from apex.amp.state import warn_once
 from apex.optimizers.masters import Master
 from apex.optimizers.watching import Tied, tie, untie
 
@@ -75,7 +75,7 @@ def _non_zero(masters: list[Master]) -> list[Master]:
     return [master for master, magnitude in zip(masters, largest, strict=True) if magnitude != 0]
 
 
-def follow_edits(masters: Sequence[Master]) -> None:
+def follow_edits(masters: Sequence[Master], stash: object) -> None:
     """Drop each master's gradient that `model.zero_grad()` has been at, and tell of any other edit."""
     changed = []
     for master in masters:
@@ -92,10 +92,11 @@ def follow_edits(masters: Sequence[Master]) -> None:
         master.weight.grad  # noqa: B018
         note(master, master.param.grad)  # type: ignore[arg-type]
     if edited:
-        warn(
+        warn_once(
+            stash,
             "The model's gradients were changed after amp.scale_loss, which has no effect on the step: they "
             "are 16-bit and still scaled. Clip or mask the gradients of amp.master_params(optimizer), "
-            "and give scale_loss every optimizer that is to use a backward pass."
+            "and give scale_loss every optimizer that is to use a backward pass.",
         )
 
 

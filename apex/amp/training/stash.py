@@ -17,7 +17,7 @@ from apex._tracing import is_capturing_graph
 from apex.amp.levels import HALF_DTYPES, Properties
 from apex.amp.model import masters_in, own_tensors, state_dict_hook
 from apex.amp.scaler import LossScaler
-from apex.amp.state import maybe_print, process, warn
+from apex.amp.state import maybe_print, process, warn_once
 from apex.amp.training import model_grads
 from apex.amp.training.statistics import RunningStatistics
 from apex.amp.training.unscale import ScaledPass, note_overflow
@@ -109,6 +109,7 @@ class Stash:
         taken.update(self._weight_ids)
         if is_capturing_graph():
             self.captured_grads += [param.grad for param in self.model_weights() if param.grad is not None]
+        model_grads.follow_edits(masters, self)
         self.open_pass = ScaledPass(plain, masters, scaler, carry=self.holds_unreduced)
         return True
 
@@ -165,9 +166,10 @@ class Stash:
             .isfinite()
             .all()
         ):
-            warn(
+            warn_once(
+                self,
                 "The weights were updated with gradients that had overflowed, and are now inf or NaN. amp "
-                "can skip only optimizer.step(), so update the weights there."
+                "can skip only optimizer.step(), so update the weights there.",
             )
 
     def arm_skip(self, scaler: LossScaler) -> None:

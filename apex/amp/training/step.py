@@ -92,6 +92,8 @@ def step(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         try:
             if stash.skip_message is not None:
                 result = closure and closure.evaluate()
+                if closure is not None:  # the step may be what clears the gradients
+                    optimizer.zero_grad()
             else:
                 with contextlib.nullcontext() if is_ours else watching.stepping(stash.masters):
                     result = original(*args, **kwargs)
@@ -147,7 +149,7 @@ def _settle(stash: Stash, needs_gradients: bool) -> None:
     with without_function_modes():
         stash.settle()
         masters = stash.masters
-        model_grads.follow_edits(masters)
+        model_grads.follow_edits(masters, stash)
         has_gradients = stash.has_gradients or any(master.has_grad for master in masters)
         if needs_gradients and not has_gradients and model_grads.any_unseen(masters):
             raise RuntimeError(

@@ -26,7 +26,6 @@ class ScaledPass:
         self.scaler, self.scale = scaler, float(scaler.loss_scale())
         self.plain, self.masters = plain, masters
         follow_model(masters)
-        model_grads.follow_edits(masters)
         model_grads.release(masters)
         for master in masters:
             earlier = master.weight.grad if master.noted_grad or carry else None

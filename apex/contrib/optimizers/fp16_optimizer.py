@@ -1,7 +1,8 @@
-"""Master weights and loss scaling around an optimizer whose step unscales and writes the 16-bit weights."""
+"""Master weights and loss scaling around an optimizer, as the first releases had them."""
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -16,7 +17,7 @@ _DYNAMIC_DEFAULTS = {"init_scale": 2.0**16, "scale_factor": 2, "scale_window": 1
 
 # It must not gain `update_master_grads` or `clip_master_grads`: OpenNMT-py calls them if they exist.
 class FP16_Optimizer:
-    """For contrib's FusedAdam, or any optimizer whose `step` takes the same four keywords.
+    """Passes the scaled gradients to a `step` like that of contrib's FusedAdam, and unscales for any other.
 
     It copies the weights when it is made, so load the model's checkpoint first.
     `dynamic_loss_args` may set `init_scale`, `scale_factor` and `scale_window`.
@@ -83,9 +84,7 @@ class FP16_Optimizer:
         grads = [[param.grad for param in params] for params in self.fp16_groups]
         norms = _norms([[grad for grad in group if grad is not None] for group in grads])
         if all(map(math.isfinite, norms)):
-            self.optimizer.step(
-                grads=grads, output_params=self.fp16_groups, scale=self.cur_scale, grad_norms=norms
-            )
+            self._update(grads, norms)
             if self.dynamic_loss_scale and (self.cur_iter - self.last_overflow_iter) % self.scale_window == 0:
                 self.cur_scale *= self.scale_factor
         else:
@@ -95,6 +94,21 @@ class FP16_Optimizer:
             if self.verbose:
                 print(f"Gradient overflow. Step {self.cur_iter} is skipped; loss scale: {self.cur_scale}")
         self.cur_iter += 1
+
+    def _update(self, grads: list[list[Any]], norms: list[float]) -> None:
+        names = inspect.signature(type(self.optimizer).step).parameters
+        # `apex.optimizers.FusedAdam` names the four keywords only to refuse them.
+        if not type(self.optimizer).__module__.startswith("apex.optimizers") and "grads" in names:
+            self.optimizer.step(
+                grads=grads, output_params=self.fp16_groups, scale=self.cur_scale, grad_norms=norms
+            )
+            return
+        masters = _flat(self.fp32_groups)
+        for master, grad in zip(masters, _flat(grads), strict=True):
+            master.grad = None if grad is None else grad.float() / self.cur_scale
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        kernels.scale(masters, _flat(self.fp16_groups), 1.0)
 
     def state_dict(self) -> dict[str, Any]:
         state = {name: getattr(self, name) for name in _saved_names(self.dynamic_loss_scale)}

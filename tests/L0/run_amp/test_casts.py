@@ -1,5 +1,6 @@
 """Which op runs in which precision at O1 and O4."""
 
+import copy
 import math
 import types
 import warnings
@@ -369,3 +370,125 @@ def test_a_power_in_place_is_float32_and_reaches_its_views():
     view = x[:1]
     x **= 2
     assert (x.tolist(), view.tolist()) == ([9, 90000], [9])
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        lambda total, wide: total.div_(wide[0]),
+        lambda total, wide: total.__itruediv__(wide),
+        lambda total, wide: total.mul_(0).addcdiv_(wide / 2, wide),
+        lambda total, wide: torch.div(total.clone(), wide, out=total),
+    ],
+)
+def test_writing_rounds_the_result_and_not_the_operands(op, device):
+    set_up("O1", device=device)
+    total = torch.full((2,), 49984.0, dtype=f16, device=device)
+    assert op(total, torch.full((2,), 99968.0, device=device)) is total
+    assert total.tolist() == [0.5, 0.5]
+
+
+@pytest.mark.parametrize(
+    ("equation", "dtype"),
+    [("ij,kl->ijkl", f32), ("ij,ij->ij", f32), ("...i,...j", f32), ("ij,ij->i", f16), ("...i,...i", f16)],
+)
+def test_an_einsum_is_a_product_only_if_it_sums(equation, dtype):
+    set_up("O1")
+    x = torch.ones(2, 2)
+    assert torch.einsum(equation, x, x).dtype is dtype
+    torch.einsum("ii->i", x).zero_()
+    assert x.trace() == 0
+
+
+def cube_function(device):
+    class Cube(torch.autograd.Function):
+        @staticmethod
+        @torch.amp.custom_fwd(device_type=device, cast_inputs=f32)
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return (x @ x) * x
+
+        @staticmethod
+        @torch.amp.custom_bwd(device_type=device)
+        def backward(ctx, grad):
+            return grad * 3 * ctx.saved_tensors[0] ** 2
+
+    return Cube
+
+
+@pytest.mark.parametrize("defined_first", [True, False])
+def test_a_function_that_declares_its_precision(defined_first, device):
+    x = torch.full((1, 1), 300.0, dtype=f16, device=device, requires_grad=True)
+    early = cube_function(device)
+    set_up("O1", device=device)
+    cube = early if defined_first else cube_function(device)
+    assert [cube.apply(x).item() for _ in range(2)] == [27e6] * 2
+    assert torch.autograd.grad(cube.apply(x) / 27e4, x)[0].item() == 1
+    amp.reset()
+    assert cube.apply(x).dtype is f16
+
+
+def test_an_op_that_declares_its_precision(device):
+    @torch.library.custom_op(f"apex_tests::square_on_{device}", mutates_args=())
+    def square(x: torch.Tensor) -> torch.Tensor:
+        return x * x
+
+    square.register_fake(torch.empty_like)
+    torch.library.register_autocast(square, device, f32)
+    set_up("O1", device=device)
+    x = torch.tensor(300.0, dtype=f16, device=device)
+    assert square(x).item() == torch.compile(lambda x: square(x), backend="aot_eager")(x).item() == 9e4
+
+
+def test_a_mask_that_holds_no_values():
+    from torch.nn.attention.bias import causal_lower_right
+
+    query, keys = torch.randn(1, 1, 2, 8), torch.randn(1, 1, 4, 8)
+    expected = F.scaled_dot_product_attention(query, keys, keys, causal_lower_right(2, 4))
+    set_up("O1")
+    actual = F.scaled_dot_product_attention(query, keys, keys, causal_lower_right(2, 4))
+    torch.testing.assert_close(actual, expected.half(), atol=3e-3, rtol=0)
+
+
+def test_ops_that_no_list_knows_get_a_second_try():
+    set_up("O1")
+    sample = torch.distributions.Dirichlet(torch.ones(3).half()).sample()
+    assert sample.sum().item() == pytest.approx(1, abs=2e-3)
+    average = [torch.zeros(2).half()]
+    torch._foreach_lerp_(average, [torch.ones(2)], 0.25)
+    assert average[0].tolist() == [0.25, 0.25]
+
+
+def test_quantisation_aware_training():
+    quantiser = torch.ao.quantization.FusedMovingAvgObsFakeQuantize()
+    x = torch.randn(8).half()
+    expected = copy.deepcopy(quantiser)(x.float())
+    set_up("O1")
+    assert_identical(quantiser(x), expected)
+
+
+def test_gelu_between_layers_gives_the_same_bits_without_widening():
+    model, _ = set_up("O1", nn.Sequential(nn.Linear(8, 64), nn.GELU(), nn.Linear(64, 4)))
+    x = torch.randn(4, 8)
+    hidden = F.gelu(model[0](x))
+    with OpLog() as log:
+        assert_identical(model(x), model[2](hidden))
+    assert (hidden.dtype, log.dtypes_of("gelu")) == (f32, {f16})
+
+
+@pytest.mark.parametrize("options", [{}, {"reduction": "none", "ignore_index": 1}, {"label_smoothing": 0.1}])
+@pytest.mark.parametrize("shape", [(4,), (3, 4), (3, 4, 2)])
+def test_cross_entropy(shape, options, device):
+    logits, weight = torch.randn(shape, device=device).half(), torch.rand(4, device=device).half()
+    labels = logits.argmin(min(1, logits.dim() - 1))
+    expected = F.cross_entropy(logits.float(), labels, weight.float(), **options)
+    set_up("O1", device=device)
+    torch.testing.assert_close(F.cross_entropy(logits, labels, weight, **options), expected)
+
+
+@pytest.mark.parametrize("op", [lambda x: x @ x, lambda x: x.repeat(-1, 1)])
+def test_a_debugger_opens_in_the_callers_frame(op):
+    set_up("O1")
+    with pytest.raises(RuntimeError) as raised:
+        op(torch.ones(2, 3))
+    assert raised.traceback[-1].frame.code.raw is op.__code__

@@ -6,6 +6,7 @@ import dataclasses
 import gc
 import inspect
 import io
+import types
 import weakref
 
 import pytest
@@ -247,3 +248,20 @@ def test_the_2018_handle(capsys):
     assert model(batch(0, device)).dtype is f32
     with amp.init(enabled=False).scale_loss(scaled_loss, optimizer) as same:
         assert same is scaled_loss
+
+
+@pytest.mark.parametrize("level", ["O0", "O2"])
+def test_a_batch_whose_to_method_takes_a_device(level):
+    class Batch(types.SimpleNamespace):
+        def to(self, device):
+            return Batch(**{name: value.to(device=device) for name, value in vars(self).items()})
+
+    model, _ = set_up(level, Echo(1, 1))
+    given = Batch(features=torch.ones(2), rows=torch.arange(2))
+    model(given)
+    received = model.received[0]
+    assert [t.dtype for t in (received.features, received.rows, given.features)] == [
+        model.bias.dtype,
+        torch.int64,
+        f32,
+    ]

@@ -6,11 +6,12 @@ import sys
 
 import pytest
 import torch
-from L0.amp_helpers import LEVELS, OpLog, assert_identical, batch, in_thread, set_up
+from L0.amp_helpers import LEVELS, OpLog, assert_identical, backward, batch, in_thread, set_up
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from apex import amp
+from apex.optimizers import FusedAdam
 
 f16, f32 = torch.float16, torch.float32
 
@@ -247,3 +248,37 @@ def test_compiled_code_follows_the_scope_and_casts_inside_checkpoints():
         assert compiled(x).dtype is f32
     amp.reset()
     assert compiled(x).dtype is f32
+
+
+def test_an_optimizer_that_amp_was_not_given_steps_without_casts():
+    class Probe(torch.optim.SGD):
+        def step(self, closure):
+            return product_dtype(), closure(), product_dtype()
+
+    set_up("O1")
+    optimizer = Probe([torch.ones(1)])
+    assert optimizer.step(product_dtype) == (f32, f16, f32)
+    with pytest.raises(ZeroDivisionError):
+        optimizer.step(closure=lambda: 1 / 0)
+    assert product_dtype() is f16
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adam, FusedAdam])
+@pytest.mark.parametrize("level", ["O1", "O2"])
+def test_a_compiled_training_step(level, kind):
+    def run(compile_step):
+        torch.manual_seed(0)
+        model, optimizer = set_up(level, nn.Linear(8, 4), kind)
+
+        @compile_step
+        def step(x):
+            optimizer.zero_grad()
+            backward(model(x).float().square().mean(), optimizer)
+            optimizer.step()
+
+        for seed in range(3):
+            step(batch(seed))
+        return model.state_dict()
+
+    torch.compiler.reset()
+    assert_identical(run(torch.compile(backend="eager")), run(lambda step: step))

@@ -1,5 +1,6 @@
 """Any mix of training, edits, checkpoints and exports matches a reference that casts by hand."""
 
+import contextlib
 import copy
 import io
 
@@ -13,9 +14,12 @@ from L0.amp_helpers import assert_identical, backward, batch
 from torch import nn
 
 from apex import amp
+from apex.optimizers import FusedSGD
 
 SCALE, LR = 64.0, 2.0**-5
 seeds = st.integers(0, 9)
+copies = st.sampled_from(["model", "master", "state_dict"])
+ways = st.sampled_from(["detach", "data", "numpy", "replace"])
 
 
 def network():
@@ -23,14 +27,14 @@ def network():
 
 
 class Training(RuleBasedStateMachine):
-    def __init__(self, level):
+    def __init__(self, level, optimizer_type):
         super().__init__()
         torch.manual_seed(0)
         self.level, self.model = level, network()
         self.weights = [param.detach().clone() for param in self.model.parameters()]
-        self.grads = self.saved = None
+        self.grads = self.saved = self.held = None
         self.edits = 0
-        self.optimizer = torch.optim.SGD(self.model.parameters(), LR)
+        self.optimizer = optimizer_type(self.model.parameters(), LR)
         amp.initialize(self.model, self.optimizer, opt_level=level, loss_scale=SCALE, verbosity=0)
 
     def reference(self, x, dtype=torch.float16):
@@ -54,20 +58,51 @@ class Training(RuleBasedStateMachine):
 
     @precondition(lambda self: self.grads is not None)
     @rule()
-    def step(self):
-        self.optimizer.step()
+    def step(self, hook=None, before=False):
+        def edit_in_hook(*_):
+            None if before else self.follow_step()
+            hook()
+
+        register = self.optimizer.register_step_pre_hook if before else self.optimizer.register_step_post_hook
+        with register(edit_in_hook) if hook else contextlib.nullcontext():
+            self.optimizer.step()
         self.optimizer.zero_grad()
-        self.weights = [weight - LR * grad for weight, grad in zip(self.weights, self.grads, strict=True)]
-        self.grads = None
+        if self.grads is not None:
+            self.follow_step()
         assert_identical(list(self.model.state_dict().values()), self.weights)
 
-    @rule(index=st.integers(0, 3), how=st.sampled_from(["detach", "data", "numpy"]))
-    def edit(self, index, how):
+    def follow_step(self):
+        self.weights = [weight - LR * grad for weight, grad in zip(self.weights, self.grads, strict=True)]
+        self.grads = None
+
+    def write(self, index, through, how):
         self.edits += 1  # always a new value: writing the same 16 bits again is no edit
-        param = list(self.model.parameters())[index]
-        alias = param.data if how == "data" else param.detach()
-        (alias.numpy() if how == "numpy" else alias)[1] = 1 + self.edits / 8
-        self.weights[index][1] = 1 + self.edits / 8
+        value = 1 + self.edits / 8 + (0 if through == "model" else 2**-16)
+        if through == "state_dict":
+            tensor = list(self.model.state_dict().values())[index]
+        else:
+            tensors = self.model.parameters() if through == "model" else amp.master_params(self.optimizer)
+            tensor = list(tensors)[index]
+        if how == "replace" and through != "state_dict":
+            tensor.data = tensor.data.index_fill(0, torch.tensor(1), value)
+        else:
+            alias = tensor.data if how == "data" else tensor.detach()
+            (alias.numpy() if how == "numpy" else alias)[1] = value
+        self.weights[index][1] = value
+
+    @rule(index=st.integers(0, 3), through=copies, how=ways)
+    def edit(self, index, through, how):
+        self.write(index, through, how)
+        self.forward(0, torch.no_grad)
+
+    @precondition(lambda self: self.grads is not None)
+    @rule(index=st.integers(0, 3), through=copies, how=ways, before=st.booleans())
+    def step_with_an_edit_in_a_hook(self, index, through, how, before):
+        self.step(lambda: self.write(index, through, how), before)
+
+    @rule()
+    def hold_a_state_dict(self):
+        self.held = None if self.held else self.model.state_dict()
 
     @rule()
     def save(self):
@@ -93,8 +128,10 @@ class Training(RuleBasedStateMachine):
         amp.reset()
 
 
-@pytest.mark.parametrize("level", ["O1", "O2"])
-def test_against_an_uncached_reference(level):
+@pytest.mark.parametrize(
+    ("level", "optimizer_type"), [("O1", torch.optim.SGD), ("O2", torch.optim.SGD), ("O2", FusedSGD)]
+)
+def test_against_an_uncached_reference(level, optimizer_type):
     run_state_machine_as_test(
-        lambda: Training(level), settings=settings(max_examples=25, stateful_step_count=25)
+        lambda: Training(level, optimizer_type), settings=settings(max_examples=25, stateful_step_count=25)
     )

@@ -1,6 +1,8 @@
 """What `import apex` costs, and which way the package's own imports run."""
 
 import ast
+import functools
+import graphlib
 import importlib.metadata
 import re
 import subprocess
@@ -11,30 +13,54 @@ import apex
 
 PACKAGE = Path(apex.__file__).parent
 LAYERS = [
-    ("apex.kernels",),
+    ("apex.kernels", "apex.onnx"),
     ("apex.optimizers", "apex.normalization", "apex.multi_tensor_apply", "apex.contrib"),
-    ("apex.amp",),
+    ("apex.amp.casting", "apex.amp.wrap"),
+    ("apex.amp.training",),
     ("apex.amp.export", "apex.parallel", "apex.fp16_utils", "apex.mlp", "apex.fused_dense"),
 ]
+MODULES = {
+    ".".join(file.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): file
+    for file in PACKAGE.rglob("*.py")
+}
 
 
-def layer_of(module):
-    return max((i for i, names in enumerate(LAYERS) if module.startswith(names)), default=-1)
-
-
-def imports_in(file):
-    for node in ast.walk(ast.parse(file.read_text())):
+@functools.cache
+def imports_of(module):
+    """The modules of apex that it names anywhere: for types and inside functions too."""
+    names = set()
+    for node in ast.walk(ast.parse(MODULES[module].read_text())):
         if isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+            assert node.level == 0, f"{module} has a relative import"
+            inner = [f"{node.module}.{alias.name}" for alias in node.names]
+            names |= {name if name in MODULES else node.module for name in inner}
         elif isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
+            names |= {alias.name for alias in node.names}
+    return names & MODULES.keys()
+
+
+def test_there_is_no_import_circle():
+    order = graphlib.TopologicalSorter({module: imports_of(module) for module in MODULES}).static_order()
+    assert sorted(order) == sorted(MODULES)
 
 
 def test_imports_run_one_way():
-    facades = {PACKAGE / "amp" / "__init__.py", PACKAGE / "__main__.py"}
-    for file in set(PACKAGE.rglob("*.py")) - facades:
-        module = ".".join(file.relative_to(PACKAGE.parent).with_suffix("").parts)
-        assert [name for name in imports_in(file) if layer_of(name) > layer_of(module)] == [], module
+    def layer_of(module):
+        return max((i for i, names in enumerate(LAYERS) if module.startswith(names)), default=-1)
+
+    for module in filter(lambda module: layer_of(module) >= 0, MODULES):
+        reached, waiting = set(), [module]
+        while waiting:
+            new = imports_of(waiting.pop()) - reached
+            waiting += new
+            reached |= new
+        assert [name for name in reached if layer_of(name) > layer_of(module)] == [], module
+
+
+def test_other_packages_use_only_the_named_parts_of_amp():
+    named = {f"apex.amp.{name}" for name in ("interop", "levels", "model", "scaler")} | {"apex.amp"}
+    for module in filter(lambda module: not module.startswith("apex.amp"), MODULES):
+        assert {name for name in imports_of(module) if name.startswith("apex.amp")} <= named, module
 
 
 def test_private_names_of_torch_stay_in_one_module():

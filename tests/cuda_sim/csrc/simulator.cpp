@@ -124,9 +124,15 @@ void widen_softmax(const Op& op, Stack& arguments) {
   if (is_one_of(op, {"_softmax", "_log_softmax"}) && arguments[2].toBool()) {
     arguments[0] = arguments[0].toTensor().to(at::kFloat);
     arguments[2] = false;
-  } else if (is_one_of(op, {"_softmax_backward_data", "_log_softmax_backward_data"})) {
-    arguments[3] = arguments[0].toTensor().scalar_type();  // autograd casts the result to the input's dtype
   }
+}
+
+// And only its backward pass reads float32 and writes float16.
+void call_softmax_backward(const Op& op, Stack& stack) {
+  const at::ScalarType input_dtype = stack[3].toScalarType();
+  stack[3] = stack[0].toTensor().scalar_type();
+  op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
+  if (!op.schema().is_mutable()) stack[0] = stack[0].toTensor().to(input_dtype);
 }
 
 // ---- Running an op ----
@@ -172,6 +178,7 @@ void call_widening_product(const Op& op, Stack& stack) {
 void call_cpu_kernel_as_cuda(const Op& op, Stack& stack) {
   round_factors_to_tf32(op, stack);
   widen_softmax(op, stack);
+  if (is_one_of(op, {"_softmax_backward_data", "_log_softmax_backward_data"})) return call_softmax_backward(op, stack);
   if (has_out_dtype(op)) return call_widening_product(op, stack);
   if (is_product(op) && !op.schema().is_mutable()) return call_product(op, stack);
   try {
