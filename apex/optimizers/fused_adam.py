@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from apex import kernels
 from apex.kernels import updates
 from apex.multi_tensor_apply import optimizer_ops
 from apex.optimizers.base import Batch, Closure, Group, State, averaging_of, refuse_amsgrad
@@ -105,12 +106,25 @@ class FusedAdam(OnDeviceOptimizer):
     def _update(self, batches: list[Batch]) -> None:
         for group in self.param_groups:
             self._count_group_step(group, [batch for batch in batches if batch.group is group])
+        clips = {id(g): self._clip_factor(g, batches) for g in self.param_groups if g.get("max_grad_norm")}
         for batch in batches:
             group, (m, v) = batch.group, batch.buffers
             averaging = averaging_of(group, batch.states[0].get("step"))
             decay = updates.Decay.of(group["weight_decay"], bool(self.adam_w_mode))
             unscale_grads = getattr(self, "grad_scale", None) is not None
-            updates.adam(self._scaled_weights(batch), m, v, group["lr"], averaging, decay, unscale_grads)
+            weights = self._scaled_weights(batch)
+            if (clip := clips.get(id(group))) is not None:
+                weights = weights._replace(grad_scale=updates.beside(weights.grad_scale, clip) * clip)
+            updates.adam(weights, m, v, group["lr"], averaging, decay, unscale_grads)
+
+    def _clip_factor(self, group: Group, batches: list[Batch]) -> Any:
+        of_group = [self._scaled_weights(batch) for batch in batches if batch.group is group]
+        norms = [kernels.l2_norms(weights.grads, weights.grad_scale) for weights in of_group]
+        return (
+            updates.clip_factor(kernels.total_norm(torch.cat(norms)), group["max_grad_norm"])
+            if norms
+            else None
+        )
 
     def _count_group_step(self, group: Group, batches: list[Batch]) -> None:
         step = group.get("step", 0)

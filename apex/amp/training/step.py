@@ -25,7 +25,7 @@ from apex.amp.training import model_grads
 from apex.amp.training.stash import Stash, find_stash
 from apex.optimizers import watching
 from apex.optimizers.base import FusedOptimizer
-from apex.optimizers.masters import write_to_model
+from apex.optimizers.masters import show_edits, write_to_model
 
 _CLOSURE_RETRIES = 40  # enough halvings to reach the floor from any scale
 
@@ -106,6 +106,8 @@ def step(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         if is_capturing_graph() or not stash.is_replayed:
             with without_function_modes():
                 stash.drop_master_grads()
+        for model in stash.models:  # which a compiled model cannot do when it is called
+            show_edits(getattr(vars(model).get("_amp_forward"), "masters", ()))
     return result
 
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from L0.run_promises import make_pickles
 from L0.run_promises.make_checkpoints import AFTER, CASES, FOLDER, network, outcome, prepare, quarters, train
 
 from apex import amp, optimizers
@@ -40,3 +41,27 @@ def test_the_pickled_model_runs_without_initialize():
 
 def test_every_fused_optimizer_has_a_checkpoint():
     assert set(optimizers.__all__) <= set(CASES)
+
+
+@pytest.fixture
+def objects():
+    return torch.load(make_pickles.PATH, weights_only=False)
+
+
+def test_a_pickled_optimizer_keeps_its_own_masters(objects):
+    model, optimizer = objects["own masters"]
+    optimizer.load_state_dict(objects["state without masters"])
+    make_pickles.step(model, optimizer)
+    masters = optimizer.param_groups_master[0]["params"]
+    torch.testing.assert_close(masters, objects["own masters, a step later"], atol=1e-7, rtol=0)
+
+
+def test_a_pickled_model_keeps_the_edits_of_both_copies(objects):
+    state = objects["average"].state_dict()
+    assert torch.equal(state["bias"], torch.full((3,), 0.1)) and state["weight"].eq(0.5).all()
+
+
+def test_pickled_recurrent_models(objects):
+    amp.initialize(torch.nn.Linear(1, 1), verbosity=0)
+    outputs = [model(make_pickles.X.half())[0].float() for model in objects["recurrent"]]
+    torch.testing.assert_close(outputs, objects["recurrent outputs"], atol=2e-3, rtol=0)
