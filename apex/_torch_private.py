@@ -391,6 +391,22 @@ def mark_step_called(optimizer: torch.optim.Optimizer) -> None:
     optimizer._opt_called = True  # type: ignore[attr-defined]
 
 
+def runs_step_hooks(optimizer: Any) -> bool:
+    of_all = sys.modules["torch.optim.optimizer"]
+    return hasattr(type(optimizer).step, "hooked") and bool(
+        optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or of_all._global_optimizer_pre_hooks
+        or of_all._global_optimizer_post_hooks
+    )
+
+
+def register_first_post_hook(optimizer: Any, hook: Callable[..., None]) -> torch.utils.hooks.RemovableHandle:
+    handle = optimizer.register_step_post_hook(hook)
+    optimizer._optimizer_step_post_hooks.move_to_end(handle.id, last=False)
+    return handle
+
+
 SCHEDULER_MARK = "_wrapped_by_lr_sched"
 
 # Driving DDP's reducer

@@ -67,7 +67,8 @@ class OnDeviceOptimizer(FusedOptimizer):
                     if (master := self._masters.get(param)) is None:
                         master = self._masters[param] = Master(param, param)
                     if not master.is_bound:
-                        bind(master).requires_grad_(False)
+                        with master_weights.unwatched():
+                            bind(master).requires_grad_(False)
                     if (saved := self.state.get(param, {}).pop(_SAVED_MASTER, None)) is not None:
                         master_weights.load(master, saved)
         return self._masters

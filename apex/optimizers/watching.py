@@ -29,6 +29,7 @@ _VALUE_PROPERTIES = (
     _data.__set__,
     *(getattr(Tensor, name).__get__ for name in ("data", "T", "mT", "H", "mH")),
 )
+_FREEZING = (Tensor.requires_grad_, Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
 _NEED_NO_VALUES = frozenset((
     "__get__", "__set__", "__len__", "size", "dim", "numel", "stride", "element_size", "is_contiguous",
     "is_complex", "is_floating_point", "requires_grad_", "register_hook",
@@ -152,6 +153,8 @@ class _WatchedModel(_Watched):
 def _call_in_step(func: Any, args: Any, kwargs: Any) -> Any:
     name = getattr(func, "__name__", "")
     with without_subclass_overrides():
+        if func in _FREEZING and (master := master_of(args[0])) is not None:
+            func(master.param, *args[1:], **kwargs)
         if name in _NEED_NO_VALUES and func not in _VALUE_PROPERTIES:
             return func(*args, **kwargs)
         watched: list[tuple[Any, Master]] = [

@@ -15,7 +15,7 @@ from apex import kernels
 from apex._torch_private import local_shard
 from apex._tracing import is_capturing_graph
 from apex.amp.levels import HALF_DTYPES, Properties
-from apex.amp.model import masters_in, own_tensors, state_dict_hook
+from apex.amp.model import O2StateDictHook, masters_in, own_tensors, state_dict_hook
 from apex.amp.scaler import LossScaler
 from apex.amp.state import maybe_print, process, warn_once
 from apex.amp.training import model_grads
@@ -258,6 +258,8 @@ def _tell_models(masters: list[Master]) -> None:
     by_param = {master.param: master for master in masters}
     for model in process.models if masters else ():
         for module in model.modules():
-            if (hook := state_dict_hook(module)) is not None:
-                hook.masters.update({t: by_param[t] for _, t in own_tensors(module) if t in by_param})
+            if own := {t: by_param[t] for _, t in own_tensors(module) if t in by_param}:
+                hook = state_dict_hook(module) or O2StateDictHook()  # the layer may be new too
+                hook.masters.update(own)
+                hook.attach(module)
         vars(model)["_amp_forward"].masters = masters_in(model)

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import MethodType
 from typing import Any
 
@@ -95,7 +95,7 @@ def step(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
                 if closure is not None:  # the step may be what clears the gradients
                     optimizer.zero_grad()
             else:
-                with contextlib.nullcontext() if is_ours else watching.stepping(stash.masters):
+                with contextlib.nullcontext() if is_ours else _stepping(optimizer, stash):
                     result = original(*args, **kwargs)
         except _ClosureOverflow as overflow:
             result = overflow.loss
@@ -109,6 +109,22 @@ def step(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         for model in stash.models:  # which a compiled model cannot do when it is called
             show_edits(getattr(vars(model).get("_amp_forward"), "masters", ()))
     return result
+
+
+@contextlib.contextmanager
+def _stepping(optimizer: Optimizer, stash: Stash) -> Iterator[None]:
+    """The masters are the optimizer's between its hooks, which see the weights as any other code does."""
+    with contextlib.ExitStack() as hooks, contextlib.ExitStack() as body:
+
+        def start(*_: Any) -> None:
+            body.enter_context(watching.stepping(stash.masters))
+
+        if stash.masters and _torch_private.runs_step_hooks(optimizer):
+            hooks.enter_context(optimizer.register_step_pre_hook(start))
+            hooks.enter_context(_torch_private.register_first_post_hook(optimizer, lambda *_: body.close()))
+        else:
+            start()
+        yield
 
 
 def _closure_in(args: Any, kwargs: Any) -> Any:

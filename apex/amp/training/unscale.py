@@ -27,11 +27,14 @@ class ScaledPass:
         self.plain, self.masters = plain, masters
         follow_model(masters)
         model_grads.release(masters)
-        for master in masters:
-            earlier = master.weight.grad if master.noted_grad or carry else None
+        self.earlier_of_masters = [master.weight.grad for master in masters]
+        for index, master in enumerate(masters):
             master.param.grad = master.noted_grad = None
-            if carry and earlier is not None:
-                master.param.grad, master.weight.grad = (earlier * self.scale).to(master.param.dtype), None
+            if (earlier := self.earlier_of_masters[index]) is not None:
+                master.weight.grad = None
+                if carry:
+                    master.param.grad = (earlier * self.scale).to(master.param.dtype)
+                    self.earlier_of_masters[index] = None
         self.earlier = [_set_aside(param, self.scale if carry else None) for param in plain]
 
     def was_cleared(self) -> bool:
@@ -42,8 +45,8 @@ class ScaledPass:
         """Drop what a failed backward pass left, and put the earlier gradients back."""
         for param, earlier in zip(self.plain, self.earlier, strict=True):
             param.grad = earlier
-        for master in self.masters:
-            master.param.grad = master.noted_grad = None
+        for master, earlier in zip(self.masters, self.earlier_of_masters, strict=True):
+            master.param.grad, master.noted_grad, master.weight.grad = None, None, earlier
 
     def finish(self, defer: bool) -> None:
         """gradient = new / scale + earlier, with the scaler's flag set if a new one is not finite.
@@ -54,10 +57,13 @@ class ScaledPass:
         for param, earlier in zip(self.plain, self.earlier, strict=True):
             new = param.grad
             param.grad = earlier if new is None else work.add(new, earlier, param, in_place=True)
-        for master in self.masters:
+        for master, earlier in zip(self.masters, self.earlier_of_masters, strict=True):
+            weight = master.weight
+            if (direct := weight.grad) is not None:  # the loss uses the master itself, as a penalty may
+                earlier = work.with_plain_ops(direct, earlier)
             if (new := master.param.grad) is None:
+                weight.grad = earlier
                 continue
-            weight, earlier = master.weight, master.weight.grad
             if defer and earlier is None and _suits_kernels(new):
                 work.check_only.append(new)
                 master.scaled_grad = new, 1 / self.scale
@@ -97,7 +103,7 @@ class _Unscaling:
     def add(self, new: Tensor, earlier: Tensor | None, weight: Tensor, in_place: bool) -> Tensor:
         """Returns the tensor that holds the result after `run`."""
         if not (_suits_kernels(new) and _suits_kernels(earlier)):
-            return self._with_plain_ops(new.to(weight.dtype), earlier)
+            return self.with_plain_ops(new.to(weight.dtype), earlier)
         if earlier is None:
             out = new if in_place else torch.empty_like(weight, requires_grad=False)
             columns, row = self.first, (new, out)
@@ -109,7 +115,7 @@ class _Unscaling:
             column.append(tensor)
         return out
 
-    def _with_plain_ops(self, new: Tensor, earlier: Tensor | None) -> Tensor:
+    def with_plain_ops(self, new: Tensor, earlier: Tensor | None) -> Tensor:
         """Sparse and complex gradients, and those that carry a graph."""
         self.check_only.append(new)
         unscaled = new / self.scale

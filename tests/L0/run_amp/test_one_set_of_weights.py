@@ -9,6 +9,7 @@ import pytest
 import torch
 from L0.amp_helpers import assert_identical, backward, batch, loss_of, set_up, sgd, snapshot, train
 from torch import nn
+from torch.nn.utils import prune
 from torch.optim import swa_utils
 from torch.testing import assert_close
 
@@ -427,3 +428,51 @@ def test_save_pretrained_reloads_in_float32(tmp_path):
     copy.deepcopy(set_up("O2", model)[0]).save_pretrained(tmp_path)
     assert_identical(BertModel.from_pretrained(tmp_path).state_dict(), expected)
     assert model.dtype is f16
+
+
+def with_a_penalty_on_the_masters(model, optimizer):
+    for seed in range(2):
+        penalty = sum(weight.square().sum() for weight in amp.master_params(optimizer))
+        backward(loss_of(model, seed) + 0.1 * penalty, optimizer)
+    optimizer.step()
+
+
+def with_a_frozen_master(model, optimizer):
+    next(amp.master_params(optimizer)).requires_grad_(False)
+
+
+def with_a_hook_that_holds_an_alias(model, optimizer):
+    alias = model[0].weight.data
+    optimizer.register_step_post_hook(lambda *_: alias.clamp_(-0.1, 0.1))
+
+
+def with_a_new_head(model, optimizer):
+    model[1] = nn.Linear(8, 4).to(model[0].weight.dtype)
+    optimizer.add_param_group({"params": model[1].parameters()})
+
+
+def with_pruning(model, optimizer):
+    prune.l1_unstructured(model[0], "weight", 0.5)
+
+
+def with_a_flat_vector(model, optimizer):
+    vector = nn.utils.parameters_to_vector(amp.master_params(optimizer)).detach()
+    nn.utils.vector_to_parameters(vector, amp.master_params(optimizer))
+    vector.mul_(0.5)
+
+
+@pytest.mark.parametrize(
+    "recipe", [value for name, value in dict(globals()).items() if name.startswith("with_")]
+)
+@plain_and_fused
+def test_recipes_train_as_in_float32(kind, recipe):
+    def run(level):
+        torch.manual_seed(0)
+        model, optimizer = set_up(
+            level, nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 4)), lambda p: kind(p, 0.1)
+        )
+        recipe(model, optimizer)
+        train(model, optimizer, range(3))
+        return snapshot(model)
+
+    assert_close(run("O2"), run("O0"), atol=1e-3, rtol=0)
