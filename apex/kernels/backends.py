@@ -34,6 +34,7 @@ class _ThreadState(threading.local):
 
 
 _thread = _ThreadState()
+_loading = threading.Lock()
 _loaded: dict[str, Backend] = {}
 _announced: set[str] = set()
 
@@ -53,8 +54,9 @@ def _load(device_type: str) -> Backend:
 
 def backend(device_type: str) -> Backend:
     """The compiled module for "cpu" or "cuda", loaded once."""
-    if device_type not in _loaded:
-        _loaded[device_type] = _load(device_type)
+    with _loading:  # DataParallel's threads may all come here first
+        if device_type not in _loaded:
+            _loaded[device_type] = _load(device_type)
     return _loaded[device_type]
 
 

@@ -31,15 +31,14 @@ void forward_row(const NormForward& args, Output out, int64_t row, const float* 
   const Array input = row_of(args.x, row, cols), output = row_of(args.y, row, cols);
   float shift = 0;
   if (kCentered) {
-    shift = over_row(cols,
-                     [=](int64_t i, auto& sums) APEX_INLINE_LAMBDA {
-                       Values x(input, i, sums);
-                       APEX_EACH (n, sums) sums[n][0] += x[n];
-                     })
-                .first /
-            cols;
+    const Totals sum = over_row(cols, [=](int64_t i, auto& sums) APEX_INLINE_LAMBDA {
+      Values x(input, i, sums);
+      APEX_EACH (n, sums) sums[n][0] += x[n];
+    });
+    shift = sum.first / cols;
   }
   const auto [sum_d, sum_dd] = over_row(cols, [=](int64_t i, auto& sums) APEX_INLINE_LAMBDA {
+    // With no output to fetch, this pass starts on the first half of the next row.
     if (out.streams) prefetch_ahead(input, i / 2, cols, sums);
     else prefetch_ahead(output, i, 0, sums);
     Values x(input, i, sums);

@@ -50,6 +50,13 @@ def test_small_inputs_take_torchs_kernel_with_the_same_values_and_errors(rows, n
 
 
 @each_kind
+@pytest.mark.parametrize("columns", [1040, 1044])
+def test_outputs_large_enough_to_bypass_the_cache(kind, columns):
+    norm, (x, dy) = randomized(kind(columns), "cpu"), torch.randn(2, 3100, columns)
+    assert_rounded(results(norm, x, dy), torchs_results(norm, x, dy))
+
+
+@each_kind
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_under_o1_eager_and_traced_agree(device, kind, dtype):
     norm = randomized(kind(16), device)

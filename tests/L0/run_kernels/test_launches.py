@@ -1,5 +1,6 @@
 """Without built kernels, the list ops launch as few ops for many tensors as for a few."""
 
+import gpu
 import pytest
 import torch
 from L0.run_kernels.backends import UPDATES, new_flag
@@ -49,3 +50,26 @@ def test_launches_do_not_grow_with_the_list_and_never_wait(device, name):
     assert launches(100) == few
     assert not [name for name in few if "_local_scalar_dense" in name]
     assert len(few) <= (30 if name not in ("lamb", "novograd") else 60)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", CALLS)
+def test_references_replay_in_a_graph_and_take_little_memory(name):
+    def operands():
+        torch.manual_seed(0)
+        params, m, v = (
+            [torch.rand(size, device="cuda") for size in [2**14] * 64 + [2**20]] for _ in range(3)
+        )
+        grads, copies = ([p.half() for p in params] for _ in range(2))
+        return Weights(grads, params, copies, torch.tensor(0.5), new_flag("cuda"), True), m, v
+
+    eager, captured = operands(), operands()
+    with backends.reference_only():
+        with gpu.measure() as cost:
+            CALLS[name](*eager)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            CALLS[name](*captured)
+    graph.replay()
+    torch.testing.assert_close([captured[0][:3], *captured[1:]], [eager[0][:3], *eager[1:]], rtol=0, atol=0)
+    assert cost.host_syncs == 0
+    assert cost.peak_bytes <= 2 * sum(p.nbytes for p in eager[0].params)

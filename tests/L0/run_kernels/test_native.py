@@ -10,7 +10,7 @@ from L0.run_kernels.backends import new_flag, run_python
 
 import apex.__main__
 from apex import kernels
-from apex.kernels import backends, dispatch, norms, self_check, updates
+from apex.kernels import backends, cross_entropy, dispatch, norms, self_check, softmax, updates
 from apex.normalization import FusedLayerNorm
 from apex.optimizers import FusedAdam
 
@@ -116,6 +116,27 @@ def test_opcheck(device, ops, name):
     }[name]
     torch.library.opcheck(getattr(ops, f"{name}_forward").default, forward)
     torch.library.opcheck(getattr(ops, f"{name}_backward").default, backward)
+
+
+@pytest.mark.cuda
+def test_layers_never_wait_and_replay_in_a_graph():
+    x, labels = torch.randn(1, 24, 24, device="cuda").half(), torch.arange(24, device="cuda")
+    targets, scale = cross_entropy.Targets(labels, 0.1, 0), torch.tensor(0.5)
+
+    def run():
+        losses, statistics = cross_entropy.forward(x[0], targets)
+        y = softmax.forward(x, scale, causal=True)
+        return [
+            cross_entropy.backward(losses, x[0], targets, statistics),
+            softmax.backward(x, y, scale, True),
+        ]
+
+    run()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):  # raises if the host waits
+        replayed = run()
+    x.normal_()
+    graph.replay()
+    torch.testing.assert_close(replayed, run(), rtol=0, atol=0)
 
 
 @pytest.mark.cuda
