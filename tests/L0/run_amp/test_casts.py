@@ -187,8 +187,8 @@ def test_scripted_children_get_float32(device):
     assert_identical(model(x), child(model[0](x).float()))
 
 
-def test_binary_cross_entropy_is_banned_unless_allowed():
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+@pytest.mark.parametrize("device", ["cuda" if torch.cuda.is_available() else "cpu"])
+def test_binary_cross_entropy_is_banned_unless_allowed(device):
     p, target = torch.full((2,), 0.25, device=device).half(), torch.ones(2, device=device)
     amp.init()
     with pytest.raises(NotImplementedError, match="BCEWithLogitsLoss"):

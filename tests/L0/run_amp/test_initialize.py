@@ -229,8 +229,8 @@ def test_private_names():
     assert stash.all_fp32_from_fp32_params == list(model[1].parameters())
 
 
-def test_the_2018_handle(capsys):
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+@pytest.mark.parametrize("device", ["cuda" if torch.cuda.is_available() else "cpu"])
+def test_the_2018_handle(device, capsys):
     handle = amp.init()
     model = nn.Linear(8, 4, device=device)
     optimizer = handle.wrap_optimizer(sgd(model.parameters()))

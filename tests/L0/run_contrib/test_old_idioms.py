@@ -143,8 +143,8 @@ def test_moving_softmax_between_the_lists(monkeypatch):
     assert torch.nn.functional.softmax(torch.ones(2), 0).dtype is torch.float16
 
 
-def test_the_handle_of_2018():
-    device = "cuda" if torch.cuda.is_available() else "cpu"  # where a handle casts
+@pytest.mark.parametrize("device", ["cuda" if torch.cuda.is_available() else "cpu"])  # where a handle casts
+def test_the_handle_of_2018(device):
     handle, model, x = amp.init(), network().to(device), batch(0)[0].to(device)
     optimizer = handle.wrap_optimizer(torch.optim.SGD(model.parameters(), lr=0.1))
     assert model(x).dtype is torch.float16
