@@ -299,11 +299,6 @@ def stamp_of(weight: torch.Tensor, storage: torch.UntypedStorage) -> tuple[int, 
     return key, (weight._cdata, weight._version, weight.shape, stream)
 
 
-def local_shard(tensor: torch.Tensor) -> torch.Tensor:
-    """The part of a DTensor that this rank holds; any other tensor itself."""
-    return getattr(tensor, "_local_tensor", tensor)
-
-
 shares_memory: Callable[[torch.Tensor, torch.Tensor], bool] = _C._is_alias_of
 
 
@@ -427,6 +422,102 @@ def mark_gradient_ready(ddp: Any, index: int) -> None:
 
 
 COMM_HOOKS = "_comm_hooks"
+
+# Sharding. Its packages are slow to import, and nothing is sharded before the user has imported them.
+
+
+def is_dtensor(tensor_or_type: Any) -> bool:
+    return hasattr(tensor_or_type, "_local_tensor")
+
+
+def local_shard(tensor: torch.Tensor) -> torch.Tensor:
+    """The part of a DTensor that this rank holds; any other tensor itself."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def set_data(tensor: Any, values: Any) -> None:
+    """`tensor.data = values`, which by itself leaves a DTensor its old shard."""
+    tensor.data = values
+    if is_dtensor(tensor):
+        tensor._local_tensor, tensor._spec = values._local_tensor, values._spec
+
+
+def _loaded_class(module: str, name: str) -> Any:
+    return getattr(sys.modules.get(module), name, ())
+
+
+def _callers_of_type(kind: Any, method: str) -> list[Any]:
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == method)
+    return [caller for frame in frames if isinstance(caller := frame.f_locals.get("self"), kind)]
+
+
+def fsdp2_groups(module: Any) -> list[Any]:
+    """The sets of weights that `fully_shard(module)` gathers and reduces together."""
+    if not isinstance(module, _loaded_class("torch.distributed.fsdp", "FSDPModule")):
+        return []
+    state = module._get_fsdp_state()
+    return list(filter(None, getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]))
+
+
+def fsdp2_weights(group: Any) -> list[torch.Tensor]:
+    return [param.sharded_param for param in group.fsdp_params]
+
+
+def fsdp2_has_run(group: Any) -> bool:
+    """The first run takes the weights' dtypes and memory as they are then."""
+    return group._reset_sharded_params
+
+
+def fsdp2_reshard_before_state_dicts(group: Any) -> None:
+    group._register_state_dict_hooks()
+
+
+def fsdp_reduces(wrapper_or_group: Any) -> bool:
+    if is_fsdp1(wrapper_or_group):
+        return wrapper_or_group._sync_gradients
+    return wrapper_or_group.reduce_grads and wrapper_or_group.all_reduce_grads
+
+
+def is_fsdp1(module: Any) -> bool:
+    return isinstance(module, _loaded_class("torch.distributed.fsdp", "FullyShardedDataParallel"))
+
+
+def is_flattened(weight: torch.Tensor) -> bool:
+    """Whether this is one of FSDP1's flat weights, or a view of one."""
+    return getattr(weight, "_fsdp_flattened", False)
+
+
+def running_fsdp1(model: nn.Module) -> list[Any]:
+    """The wrappers around a model that is being called."""
+    if "_is_fsdp_managed_module" not in vars(model):
+        return []
+    return _callers_of_type(_loaded_class("torch.distributed.fsdp", "FullyShardedDataParallel"), "forward")
+
+
+def fsdp1_groups(wrapper: Any) -> list[Any]:
+    return list(filter(None, [wrapper.process_group, getattr(wrapper, "_inter_node_pg", None)]))
+
+
+def is_zero(optimizer: Any) -> bool:
+    return isinstance(optimizer, _loaded_class("torch.distributed.optim", "ZeroRedundancyOptimizer"))
+
+
+def zero_being_built() -> Any:
+    """The ZeroRedundancyOptimizer that is making its inner optimizer, or None."""
+    return next(filter(is_zero, _callers_of_type(torch.optim.Optimizer, "_init_local_optimizer")), None)
+
+
+def repartition(zero: Any) -> None:
+    """Its record of each rank's weights is the inner optimizer's own lists, until it is made anew."""
+    zero._clear_cache()
+
+
+def rebuild_buckets(zero: Any) -> None:
+    """After a cast. A bucket has one dtype, and would give it to every weight."""
+    if len({weight.dtype for group in zero.param_groups for weight in group["params"]}) > 1:
+        zero.parameters_as_bucket_view, zero._buckets = False, []
+    zero._build_param_buckets()
+
 
 # Autograd and checkpoints
 

@@ -14,6 +14,7 @@ from apex.amp.forward import ModelForward, model_forward
 from apex.amp.levels import HALF_DTYPES, Properties
 from apex.amp.model import kept_modules, select_modules
 from apex.amp.state import process, refuse
+from apex.amp.training import sharding
 from apex.amp.training.stash import find_stash, wrapped_optimizers
 
 
@@ -91,6 +92,7 @@ def checked_optimizers(optimizers: Any, properties: Properties) -> list[Optimize
             if stash.properties != properties:
                 raise RuntimeError(_other_settings(type(given).__name__, stash.properties, properties))
         elif optimizer := next((o for o in wrapped_optimizers(given) if isinstance(o, Optimizer)), None):
+            sharding.check_optimizer(optimizer, properties)
             fresh.append(optimizer)
         else:
             raise TypeError(

@@ -24,7 +24,7 @@ from apex.amp.casting.policy import Policy
 from apex.amp.levels import HALF_DTYPES, Properties
 from apex.amp.model import brings_float32, masters_in, state_dict_hook, warn_of_averages, when_restored
 from apex.amp.state import process, thread
-from apex.amp.training import ranks
+from apex.amp.training import ranks, sharding
 from apex.optimizers import masters as master_weights
 from apex.optimizers.masters import Master
 
@@ -172,6 +172,7 @@ class ModelForward(Forward):
             return self._call(module, args, kwargs)
         policies.note_model_entry()
         ranks.note_running_ddp()
+        sharding.note_running_fsdp1(module)
         policies.follow_devices(module)
         if (input_dtype := self._input_dtype(module)) is not None:
             args, kwargs = cast_floats((args, kwargs), input_dtype)

@@ -21,7 +21,7 @@ from apex.amp.model import cast_model, masters_in
 from apex.amp.scaler import LossScaler, usable_scale
 from apex.amp.stand_ins import save_pretrained_in_float32
 from apex.amp.state import maybe_print, process
-from apex.amp.training import step
+from apex.amp.training import sharding, step
 from apex.optimizers.masters import park, unwatched
 
 _WEIGHTS_WORTH_COLLECTING = 1 << 18
@@ -82,6 +82,8 @@ def initialize(
     kept = checks.checked_kept_modules(model_list, keep_fp32)
     new_optimizers = checks.checked_optimizers(optimizers, properties)
     new_models = [model for model in model_list if model not in process.models]
+    for model in new_models:
+        sharding.check_model(model, properties, kept)
 
     if not (new_models or new_optimizers) and _same_limits(scalers, properties):
         scalers = process.loss_scalers  # a notebook cell run again
@@ -142,7 +144,7 @@ def _prepare(
             save_pretrained_in_float32(model)
         forward.wrap_model(model, properties, output_dtype, kept)
         process.models.add(model)
-    for optimizer in optimizers:
+    for optimizer in map(sharding.stepping_optimizer, optimizers):
         if dtype is not None and not properties.master_weights and optimizer.state:
             optimizer.load_state_dict(optimizer.state_dict())  # casts the state as the weights were cast
         step.attach(optimizer, properties)

@@ -43,7 +43,7 @@ def overwriting(tensors: Sequence[Tensor], with_masters: bool) -> Iterator[list[
         places = {
             m: given[key]
             for m in masters
-            if m.is_bound and (key := (m.param.data_ptr(), m.param.shape)) in given
+            if m.is_bound and not m.is_partitioned and (key := (m.param.data_ptr(), m.param.shape)) in given
         }
         masters = sorted(places, key=places.__getitem__)
         take_edits(masters)

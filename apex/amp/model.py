@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from apex import _torch_private
 from apex._tracing import is_tracing
 from apex.amp.levels import HALF_DTYPES, Properties
-from apex.amp.state import process, warn_once
+from apex.amp.state import process, warn, warn_once
+from apex.amp.training import sharding
 from apex.optimizers import masters as master_weights
 from apex.optimizers.masters import Master
 
@@ -36,7 +37,7 @@ def _convert(module: nn.Module, dtype: torch.dtype, tensors: Iterable[Tensor]) -
     for tensor in tensors:
         if tensor.is_floating_point() and tensor.dtype is not dtype:
             grad = tensor.grad if tensor.is_leaf else None
-            tensor.data = tensor.detach().to(dtype)
+            _torch_private.set_data(tensor, tensor.detach().to(dtype))
             if grad is not None:
                 tensor.grad = grad.detach().to(dtype)
     if isinstance(module, nn.RNNBase):
@@ -62,10 +63,11 @@ def cast_model(model: nn.Module, properties: Properties, kept: Collection[nn.Mod
     has_masters = bool(properties.master_weights) and dtype in HALF_DTYPES
     exempt = {tensor for module in kept for _, tensor in own_tensors(module)}
     masters = {m.param: m for other in (*process.models, model) for m in masters_in(other)}
+    in_cast_groups = sharding.prepare_cast(model, properties, exempt)
     for module in model.modules():
         tensors = [tensor for _, tensor in own_tensors(module) if tensor not in exempt]
         if properties.keep_batchnorm_fp32 and _is_affine_batch_norm(module):
-            tensors = []
+            tensors = [tensor for tensor in tensors if tensor in in_cast_groups]
         elif has_masters and not isinstance(module, (torch.jit.ScriptModule, _torch_private.BatchNorm)):
             buffers = set(module.buffers(recurse=False))
             _convert(module, torch.float32, [t for t in buffers if t.dtype is torch.float64])
@@ -83,9 +85,16 @@ def cast_model(model: nn.Module, properties: Properties, kept: Collection[nn.Mod
 
 def brings_float32(model: nn.Module) -> bool:
     """Whether a buffer or a kept weight of this 16-bit model can turn its activations into float32."""
-    modules = (module for module in model.modules() if not isinstance(module, _torch_private.BatchNorm))
+    modules = (module for module in model.modules() if not _is_plain_batch_norm(module))
     return bool(kept_modules(model)) or any(
         t.dtype is torch.float32 for m in modules for _, t in own_tensors(m)
+    )
+
+
+def _is_plain_batch_norm(module: nn.Module) -> bool:
+    """Under FSDP2 one can have 16-bit weights beside float32 statistics, which needs casts."""
+    return isinstance(module, _torch_private.BatchNorm) and not (
+        module.weight is not None and module.weight.dtype in HALF_DTYPES
     )
 
 
@@ -232,7 +241,13 @@ class O2StateDictHook:
         for name, tensor in own_tensors(module):
             master, entry = self.masters.get(tensor), state_dict.get(prefix + name)
             if master is not None and isinstance(entry, Tensor):
-                master_weights.load(master, entry)
+                if entry is tensor and _torch_private.is_dtensor(tensor):
+                    warn(
+                        "broadcast_from_rank0 writes into the sharded 16-bit weights, so their masters are "
+                        "rounded too. Load the model before amp.initialize, or without that option."
+                    )
+                # Under ZeRO a model is saved without other ranks' masters, which the optimizer's state has.
+                master_weights.load(master, entry, may_be_rounded=master.is_partitioned)
 
 
 def warn_of_averages(

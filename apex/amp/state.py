@@ -46,6 +46,7 @@ class ProcessState:
         self.copies: dict[int, Any] = {}  # cached 16-bit weights, by the address of their storage
 
         self.ddps: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # that ran a model
+        self.fsdp1_wrappers: weakref.WeakSet[Any] = weakref.WeakSet()  # likewise
         self.export_lock = threading.RLock()
         self.exports: list[Any] = []  # the Watcher of each thread that is in `export_mode`
         self.export_hooks: list[torch.utils.hooks.RemovableHandle] = []

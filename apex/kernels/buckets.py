@@ -26,7 +26,7 @@ def run(call: Call) -> Tensor | None:
     skip = None if call.skip is None else beside(call.skip, first[0]).flatten().bool()
     call = call._replace(scalars=scalars, skip=skip)
     if not are_plain(chain.from_iterable(call.lists)):
-        # A sharded or traced tensor cannot be joined with another.
+        # A traced tensor, or one of a subclass, cannot be joined with another.
         return call.in_parts(range(len(first)), lambda _, row: _run_opaque(row))
     dtypes = zip(*([tensor.dtype for tensor in tensors] for tensors in call.lists), strict=True)
     return call.in_parts(

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from apex.kernels import backends, buckets, checks
+from apex._tracing import is_tracing
+from apex.kernels import backends, buckets, checks, shards
 from apex.kernels.calls import Call, ListOp, Scalar, Tensors, beside, raise_flag
 
 
@@ -47,6 +48,8 @@ def _run(call: Call) -> Tensor | None:
         norms, declined = _run_native(ops, call, tensors, filled)
         if not declined:
             return norms if call.op.norms else None
+    elif shards.are_in(tensors) and not is_tracing():
+        return _run_on_shards(call)
 
     # The kernel takes all rows or none, so nothing has been written yet.
     checks.check_rows(call.op.reference.__name__, call.lists)
@@ -57,6 +60,20 @@ def _run(call: Call) -> Tensor | None:
         (None if row in refused and where == device else where for row, where in enumerate(devices)),
         lambda where, part: _run_reference(part) if where is None else _run(part),
     )
+
+
+def _run_on_shards(call: Call) -> Tensor | None:
+    checks.check_rows(call.op.reference.__name__, call.lists)
+    written = call.written
+    models = written[: len(call.lists[0])] or call.lists[0]
+    if call.op.norms and not written:
+        models = list(map(shards.summed, models))
+        call = call._replace(slots=[models])
+    norms = _run(call.map(lambda tensors: shards.local(tensors, models)))
+    increment_version(written)
+    if norms is None:
+        return None
+    return torch.stack(shards.whole_norms(norms.unbind(1), models, call.op.norm_order), dim=1)
 
 
 def _run_native(ops: Any, call: Call, tensors: list[Tensor], filled: list[int]) -> tuple[Tensor, list[int]]:

@@ -119,7 +119,13 @@ def clip_factor(grad_norm: Tensor, max_grad_norm: Scalar | None) -> Scalar:
 
 def lamb(weights: Weights, m: Tensors, v: Tensors, lr: Scalar, averaging: Averaging, decay: Decay) -> None:
     """Adam, with each tensor's update rescaled to its weights' norm. The moments must not be 16-bit."""
-    norms = lamb_moments(weights, m, v, averaging, decay)
+    lamb_step(weights, m, v, lr, averaging, decay, lamb_moments(weights, m, v, averaging, decay))
+
+
+def lamb_step(
+    weights: Weights, m: Tensors, v: Tensors, lr: Scalar, averaging: Averaging, decay: Decay, norms: Tensor
+) -> None:
+    """The second half of `lamb`, on the norms from `lamb_moments`."""
     scalars = [*_direction_scalars(averaging, decay), beside(lr, norms) * trust_ratios(*norms)]
     _update(_LAMB_STEP, weights, [weights.params, m, v, weights.copies], scalars)
 
@@ -161,6 +167,12 @@ def check_norm_type(norm_type: int) -> None:
         )
 
 
+def gradient_norms(weights: Weights, norm_type: int) -> Tensor:
+    check_norm_type(norm_type)
+    norms = arithmetic.l2_norms if norm_type == 2 else arithmetic.max_norms
+    return norms(weights.grads, weights.grad_scale)
+
+
 def novograd(
     weights: Weights,
     m: Tensors,
@@ -171,13 +183,11 @@ def novograd(
     weight_decay: float,
     reg_inside_moment: bool,
     norm_type: int,
+    current: Tensor | None = None,
 ) -> Tensor:
-    """Return the new running gradient norms. With `norms=None` they start from these gradients'."""
-    check_norm_type(norm_type)
+    """Return the new running gradient norms. With `norms=None` they start from the `current` ones."""
     beta1, beta2 = averaging.betas
-    current = (arithmetic.l2_norms if norm_type == 2 else arithmetic.max_norms)(
-        weights.grads, weights.grad_scale
-    )
+    current = gradient_norms(weights, norm_type) if current is None else current
     norms = current if norms is None else norms.to(current.device)
     if norm_type == 2:
         norms = (beta2 * norms.square() + (1 - beta2) * current.square()).sqrt()

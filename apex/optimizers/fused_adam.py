@@ -14,6 +14,8 @@ from apex.multi_tensor_apply import optimizer_ops
 from apex.optimizers.base import Batch, Closure, Group, State, averaging_of, refuse_amsgrad
 from apex.optimizers.on_device import OnDeviceOptimizer
 
+_BY_STEPS = "by steps "
+
 
 class FusedAdam(OnDeviceOptimizer):
     """torch.optim.AdamW, or torch.optim.Adam with `adam_w_mode=False`, in one pass over memory.
@@ -141,7 +143,23 @@ class FusedAdam(OnDeviceOptimizer):
                 self._advance(state)
         self._advance(group)
 
+    def _complete_state_dict(self, saved: dict[str, Any]) -> None:
+        """A distributed checkpoint loads only the entries that a new optimizer has, and demands all of them.
+
+        So parameters' own steps can neither be left to their states nor get a new entry.
+        """
+        super()._complete_state_dict(saved)
+        for group in saved["param_groups"]:
+            states = [saved["state"].get(key, {}) for key in group["params"]]
+            if group["bias_correction"] and any("step" in state for state in states):
+                steps = (int(state.get("step", group["step"])) for state in states)
+                group["bias_correction"] = _BY_STEPS + " ".join(map(str, steps))
+
     def _adopt_group(self, group: Group, states: list[State]) -> None:
+        if isinstance(text := group["bias_correction"], str):
+            group["bias_correction"] = True
+            for state, count in zip(states, text.removeprefix(_BY_STEPS).split(), strict=True):
+                state.update({"step": int(count)} if state else {})
         if (
             group["weight_decay"]
             and group.pop("decoupled_weight_decay", self.adam_w_mode) != self.adam_w_mode

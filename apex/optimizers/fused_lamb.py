@@ -1,15 +1,25 @@
 from __future__ import annotations
 
+import functools
+
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from apex import kernels
 from apex.kernels import updates
-from apex.optimizers.base import Batch, FusedOptimizer, Group, averaging_of, refuse_amsgrad
+from apex.optimizers.base import (
+    Batch,
+    FusedOptimizer,
+    Group,
+    LayerwiseOptimizer,
+    averaging_of,
+    refuse_amsgrad,
+)
+from apex.optimizers.partition import partition_of
 
 
-class LambRule(FusedOptimizer):
+class LambRule(LayerwiseOptimizer):
     """The update of both LAMB optimizers."""
 
     _state_keys = ("exp_avg", "exp_avg_sq")
@@ -17,19 +27,32 @@ class LambRule(FusedOptimizer):
     use_nvlamb: bool
 
     def _apply_lamb(self, batches: list[Batch], all_weights: list[updates.Weights]) -> None:
-        if batches and (limit := self.defaults["max_grad_norm"]):
-            norms = [kernels.l2_norms(weights.grads, weights.grad_scale) for weights in all_weights]
+        if (limit := self.defaults["max_grad_norm"]) and (
+            norms := self._gradient_norms(batches, all_weights)
+        ):
             total = kernels.total_norm(torch.cat([part.to(norms[0].device) for part in norms]))
             clip = updates.clip_factor(total, limit)
             all_weights = [
                 w._replace(grad_scale=updates.beside(w.grad_scale, total) * clip) for w in all_weights
             ]
+        rescaled, norms, steps = [], [], []
         for batch, weights in zip(batches, all_weights, strict=True):
             group, (m, v) = batch.group, batch.buffers
-            decay = updates.Decay.of(group["weight_decay"], bool(self.adam_w_mode))
-            # Without the trust ratio, LAMB is Adam.
-            update = updates.lamb if group["weight_decay"] or self.use_nvlamb else updates.adam
-            update(weights, m, v, group["lr"], averaging_of(group), decay)
+            rule = averaging_of(group), updates.Decay.of(group["weight_decay"], bool(self.adam_w_mode))
+            if group["weight_decay"] or self.use_nvlamb:
+                rescaled.append(batch)
+                norms.append(updates.lamb_moments(weights, m, v, *rule))
+                steps.append(functools.partial(updates.lamb_step, weights, m, v, group["lr"], *rule))
+            else:  # without the trust ratio, LAMB is Adam
+                updates.adam(weights, m, v, group["lr"], *rule)
+        for step, whole in zip(steps, self._whole_norms(rescaled, norms, shape=(2,)), strict=False):
+            step(whole)
+
+    def _gradient_norms(self, batches: list[Batch], all_weights: list[updates.Weights]) -> list[Tensor]:
+        norms = self._whole_norms(batches, [kernels.l2_norms(w.grads, w.grad_scale) for w in all_weights])
+        if (partition := partition_of(self)) is not None:
+            norms += partition.gradient_norms_of_others(self)
+        return norms
 
 
 class FusedLAMB(LambRule):

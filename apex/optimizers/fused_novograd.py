@@ -1,21 +1,25 @@
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from apex.kernels import updates
-from apex.optimizers.base import Batch, FusedOptimizer, Group, State, averaging_of, refuse_amsgrad
+from apex.optimizers.base import Batch, Group, LayerwiseOptimizer, State, averaging_of, refuse_amsgrad
+from apex.optimizers.partition import partition_of
 
 
-class FusedNovoGrad(FusedOptimizer):
+class FusedNovoGrad(LayerwiseOptimizer):
     """NovoGrad: momentum on gradients, divided by a running average of each tensor's gradient norm.
 
     A group keeps those averages in "exp_avg_sq": a vector for its 16-bit parameters and one for the others.
+    Under ZeRO, which gathers no group's state from other ranks, each parameter's state has its own.
     """
 
     _state_keys = ("exp_avg",)
-    _options = (*FusedOptimizer._options, "moment_mode")
+    _options = (*LayerwiseOptimizer._options, "moment_mode")
 
     def __init__(
         self,
@@ -51,7 +55,7 @@ class FusedNovoGrad(FusedOptimizer):
             updates.check_norm_type(group["norm_type"])
             running |= _unpack(group, [self.state.get(param, {}) for param in group["params"]])
         self._count_steps()
-        for batch in batches:
+        for batch, current in self._with_gradient_norms(batches):
             group = batch.group
             norms: Tensor | None
             if not batch.is_new:
@@ -71,14 +75,29 @@ class FusedNovoGrad(FusedOptimizer):
                 weight_decay=group["weight_decay"],
                 reg_inside_moment=self.moment_mode == 0,
                 norm_type=group["norm_type"],
+                current=current,
             )
             running.update(zip(batch.owners, norms.unbind(), strict=True))
-        for group in self.param_groups:
-            _pack(group, running)
+        if partition_of(self) is None:
+            for group in self.param_groups:
+                _pack(group, running)
+        else:
+            for owner, norm in running.items():
+                self.state[owner]["exp_avg_sq"] = norm
+
+    def _with_gradient_norms(self, batches: list[Batch]) -> list[tuple[Batch, Tensor]]:
+        pairs: list[tuple[Batch, Tensor]] = []
+        for norm_type in sorted({group["norm_type"] for group in self.param_groups}):
+            alike = [batch for batch in batches if batch.group["norm_type"] == norm_type]
+            norms = [updates.gradient_norms(batch.weights, norm_type) for batch in alike]
+            pairs += zip(alike, self._whole_norms(alike, norms, norm_type or math.inf), strict=False)
+        return pairs
 
     def _adopt_group(self, group: Group, states: list[State]) -> None:
         super()._adopt_group(group, states)
         _pack(group, _unpack(group, states))
+        for state in states:
+            state.pop("exp_avg_sq", None)
 
 
 def _by_width(params: list[Tensor]) -> list[list[Tensor]]:
@@ -87,9 +106,12 @@ def _by_width(params: list[Tensor]) -> list[list[Tensor]]:
 
 def _unpack(group: Group, states: list[State]) -> dict[Tensor, Tensor]:
     """The running norm of each parameter that has been stepped."""
-    params = [param for param, state in zip(group["params"], states, strict=True) if "exp_avg" in state]
-    if not params:
-        return {}
+    stepped = {
+        param: state for param, state in zip(group["params"], states, strict=True) if "exp_avg" in state
+    }
+    if all("exp_avg_sq" in state for state in stepped.values()):
+        return {param: state["exp_avg_sq"].to(param.device) for param, state in stepped.items()}
+    params = list(stepped)
     narrow, wide = _by_width(params)
     vectors = group.get("exp_avg_sq", ())
     counts = [len(vector) for vector in vectors]

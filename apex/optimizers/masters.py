@@ -19,12 +19,16 @@ from apex import _torch_private, kernels
 from apex._torch_private import local_shard
 from apex._tracing import is_capturing_graph
 
+SAVED_MASTER = "master_weight"  # in an optimizer's state dict, beside a parameter's other state
+
 
 class Master:
     version_at_load = 0  # of `param`
     is_bound = False  # to an optimizer
     is_copy = False  # made by deepcopy or pickle
     is_parked = False  # kept in host memory while nobody looks at it
+    is_partitioned = False  # only one rank has it, under ZeRO
+    is_borrowed = False  # and that is another rank
     is_stepping = False  # the optimizer is writing `weight`, which is the truth for now
     seen: Tensor | None = None  # `weight` as last rounded, while others can write to it unseen
     displaced: Tensor | None = None  # `weight` before an edit of the model that may yet be undone
@@ -84,7 +88,8 @@ def _move(master: Master, device: torch.device) -> None:
     )
     values = weight.detach().to(device, non_blocking=non_blocking)
     if master.is_bound:
-        grad, weight.grad, weight.data = weight.grad, None, values
+        grad, weight.grad = weight.grad, None
+        _torch_private.set_data(weight, values)
         weight.grad = grad if grad is None else grad.to(device)
     else:
         master.weight = nn.Parameter(values)
@@ -210,9 +215,12 @@ def current_values(master: Master) -> Tensor:
         return values
 
 
-def load(master: Master, values: Tensor) -> None:
+def load(master: Master, values: Tensor, may_be_rounded: bool = False) -> None:
     """For a checkpoint whose values the model is about to get as well."""
     if values.shape == master.weight.shape:
         with unwatched():
+            if may_be_rounded:
+                values = values.to(master.weight)
+                values = master.weight.where(master.weight.to(master.param.dtype) == values, values)
             master.weight.copy_(values)
             master.displaced, master.version_at_load = None, _torch_private.version(master.param)

@@ -11,10 +11,8 @@ from apex import kernels
 from apex.kernels.updates import Weights
 from apex.optimizers import masters as master_weights
 from apex.optimizers.base import Batch, Closure, FusedOptimizer, Group, State
-from apex.optimizers.masters import Master
+from apex.optimizers.masters import SAVED_MASTER, Master
 from apex.optimizers.watching import bind
-
-_SAVED_MASTER = "master_weight"  # beside a parameter's other state
 
 
 class _Masters(dict[Tensor, Master]):
@@ -46,8 +44,8 @@ class OnDeviceOptimizer(FusedOptimizer):
     def _adopt_group(self, group: Group, states: list[State]) -> None:
         super()._adopt_group(group, states)
         for param, state in zip(group["params"], states, strict=True):
-            if (saved := state.pop(_SAVED_MASTER, None)) is not None and param.dtype in self._master_dtypes:
-                state[_SAVED_MASTER] = saved.clone()
+            if (saved := state.pop(SAVED_MASTER, None)) is not None and param.dtype in self._master_dtypes:
+                state[SAVED_MASTER] = saved.clone()
         self._place_counters(group)
 
     def _place_counters(self, group: Group) -> None:
@@ -57,8 +55,20 @@ class OnDeviceOptimizer(FusedOptimizer):
             group["step"] = torch.tensor([int(group.get("step", 0))], dtype=torch.int32, device=device)
 
     def state_dict(self) -> dict[str, Any]:
-        with self.register_state_dict_post_hook(_save_masters, prepend=True):  # type: ignore[arg-type]
+        with self.register_state_dict_post_hook(type(self)._complete_state_dict, prepend=True):  # type: ignore[arg-type]
             return super().state_dict()
+
+    def _complete_state_dict(self, saved: dict[str, Any]) -> None:
+        masters = self._own_masters()
+        master_weights.hand_out(list(masters.values()))
+        for group, saved_group in zip(self.param_groups, saved["param_groups"], strict=True):
+            for param, key in zip(group["params"], saved_group["params"], strict=True):
+                if param in masters and saved["state"].get(key):
+                    with master_weights.unwatched():
+                        saved["state"][key] = {
+                            **saved["state"][key],
+                            SAVED_MASTER: masters[param].weight.detach(),
+                        }
 
     def _own_masters(self) -> dict[Tensor, Master]:
         for group in self.param_groups if self._master_dtypes else ():
@@ -69,7 +79,7 @@ class OnDeviceOptimizer(FusedOptimizer):
                     if not master.is_bound:
                         with master_weights.unwatched():
                             bind(master).requires_grad_(False)
-                    if (saved := self.state.get(param, {}).pop(_SAVED_MASTER, None)) is not None:
+                    if (saved := self.state.get(param, {}).pop(SAVED_MASTER, None)) is not None:
                         master_weights.load(master, saved)
         return self._masters
 
@@ -110,16 +120,3 @@ class OnDeviceOptimizer(FusedOptimizer):
             [p.grad for g in self.param_groups for p in g["params"] if p.grad is not None], flag
         )
         return bool(flag)
-
-
-def _save_masters(optimizer: OnDeviceOptimizer, saved: dict[str, Any]) -> None:
-    masters = optimizer._own_masters()
-    master_weights.hand_out(list(masters.values()))
-    for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=True):
-        for param, key in zip(group["params"], saved_group["params"], strict=True):
-            if param in masters and saved["state"].get(key):
-                with master_weights.unwatched():
-                    saved["state"][key] = {
-                        **saved["state"][key],
-                        _SAVED_MASTER: masters[param].weight.detach(),
-                    }

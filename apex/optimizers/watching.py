@@ -36,7 +36,17 @@ _NEED_NO_VALUES = frozenset((
     "empty_like", "zeros_like", "ones_like",
 ))  # fmt: skip
 _HAND_OUT_MEMORY = frozenset(
-    ("__set__", "set_", "numpy", "__array__", "__dlpack__", "data_ptr", "storage", "untyped_storage")
+    (
+        "__set__",
+        "set_",
+        "numpy",
+        "__array__",
+        "__dlpack__",
+        "data_ptr",
+        "storage",
+        "untyped_storage",
+        "to_local",
+    )
 )
 
 
@@ -66,6 +76,8 @@ def _ordinary(tensor: Any) -> Tensor:
 @functools.cache
 def _mixed(base: Any, mixin: Any) -> type:
     mixed = type(base)(base.__name__, (mixin, base), {"base": base})
+    if issubclass(mixin, _Watched) and _torch_private.is_dtensor(base):  # this method is no torch function
+        mixed.to_local = lambda *args, **kwargs: _call_in_step(base.to_local, args, kwargs)
     if issubclass(mixin, MasterWeight):
         _torch_private.allow_foreach(mixed)
     return mixed
@@ -112,8 +124,8 @@ class MasterWeight(Tied):
             if (master := master_of(self)) is not None and master.scaled_grad is not None:
                 values, factor = master.scaled_grad
                 with master_weights.unwatched():
-                    unscaled = torch.empty_like(self)
-                    kernels.scale([local_shard(values)], [local_shard(unscaled)], factor)
+                    unscaled = torch.empty_like(self, dtype=torch.float32)
+                    kernels.scale([values], [unscaled], factor)
                 self.grad = unscaled
             return _stored_grad.__get__(self)
 
@@ -190,8 +202,9 @@ def _watch_aliases(result: Any, watched: list[tuple[Any, Master]]) -> None:
     for alias in tensors_in([result]):
         for source, master in () if isinstance(alias, Tied) else watched:
             if _torch_private.shares_memory(local_shard(alias), local_shard(source)):
-                alias.__class__ = type(source)
-                vars(alias).update(_amp_master=weakref.ref(master), _amp_alias=True)
+                if _torch_private.is_dtensor(alias) == _torch_private.is_dtensor(source):
+                    alias.__class__ = type(source)
+                    vars(alias).update(_amp_master=weakref.ref(master), _amp_alias=True)
                 break
 
 
@@ -222,7 +235,7 @@ def replace_by_master(optimizer: Any, params: list[Tensor], index: int, master: 
 @contextlib.contextmanager
 def stepping(masters: Sequence[Master]) -> Iterator[None]:
     """Around a step that knows nothing of masters, and may write to them by any means."""
-    masters = [master for master in masters if not master.is_stepping]
+    masters = [master for master in masters if not (master.is_stepping or master.is_borrowed)]
     _start(masters)
     try:
         yield

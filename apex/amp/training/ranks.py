@@ -16,6 +16,7 @@ from apex import _torch_private
 from apex.amp.casting import cache
 from apex.amp.scaler import LossScaler
 from apex.amp.state import process, warn
+from apex.amp.training.sharding import groups_of
 from apex.amp.training.stash import Stash
 from apex.optimizers.masters import Master, take_edits
 
@@ -41,6 +42,10 @@ def follow(ddp: DistributedDataParallel) -> None:
 
 def prepare_pass(stashes: Sequence[Stash]) -> list[DistributedDataParallel]:
     """Before a backward pass, whose wrappers it returns. The first pass makes the ranks start alike."""
+    for spread in (stash.spread for stash in stashes if not stash.spread.is_synced):
+        spread.is_synced = True
+        for group, device in groups_of([spread]).items():
+            _take_first_ranks_scales(group, device)
     if not process.ddps:
         return []
     involved: dict[DistributedDataParallel, None] = {}
@@ -102,7 +107,8 @@ def _has_local_weights(stash: Stash) -> bool:
 def _take_first_ranks_state(stash: Stash, ddp: DistributedDataParallel, in_pass: Sequence[Stash]) -> None:
     """DDP's own broadcast misses the masters' low bits, the loss scales and the optimizer's state."""
     followed, own = process.ddps[ddp], stash.model_weights()
-    held = [param in own for param in followed.weights]
+    updated = {id(weight) for group in stash.optimizer.param_groups for weight in group["params"]}
+    held = [id(master.weight if (master := own.get(p)) else p) in updated for p in followed.weights]
     has_state, is_first = bool(stash.optimizer.state), dist.get_rank(ddp.process_group) == 0
     claims = [not any(map(_has_local_weights, in_pass)), has_state, has_state or not is_first]
     none_local, all_have_state, first_has_state, *held_by_all = _least(
@@ -113,15 +119,18 @@ def _take_first_ranks_state(stash: Stash, ddp: DistributedDataParallel, in_pass:
         param: own[param] for param, by_all in zip(followed.weights, held_by_all, strict=True) if by_all
     }
     _take_weights(shared, ddp)
-
-    scalers = getattr(process, "loss_scalers", [])
-    scales = torch.tensor(_pack(scalers), dtype=torch.float64, device=ddp.device)
-    _unpack(_first_ranks(scales, ddp).tolist(), scalers)
-
+    _take_first_ranks_scales(ddp.process_group, ddp.device)
     if none_local and first_has_state and not all_have_state:
         (unsharded,) = _least([len(shared) == sum(held)], ddp.device, ddp.process_group)
         if unsharded:
             _take_optimizer_state(stash.optimizer, ddp)
+
+
+def _take_first_ranks_scales(group: dist.ProcessGroup, device: torch.device) -> None:
+    scalers = getattr(process, "loss_scalers", [])
+    scales = torch.tensor(_pack(scalers), dtype=torch.float64, device=device)
+    dist.broadcast(scales, group=group, group_src=0)
+    _unpack(scales.tolist(), scalers)
 
 
 def _take_weights(weights: dict[Tensor, Master | None], ddp: DistributedDataParallel) -> None:

@@ -14,7 +14,7 @@ from apex._tracing import is_capturing_graph, never_compiled
 from apex.amp.casting.policy import follow_devices
 from apex.amp.scaler import LossScaler
 from apex.amp.state import process
-from apex.amp.training import ranks
+from apex.amp.training import ranks, sharding
 from apex.amp.training.stash import Stash, find_stash
 
 
@@ -87,7 +87,7 @@ def scaled(
                 stash.open_pass.abandon()
                 stash.open_pass = None
         raise
-    if not delay_unscale:
+    if not delay_unscale or any(stash.spread.holds_back() for stash in stashes):
         _finish(loss, stashes, scaler, ddps, delay_overflow_check)
 
 
@@ -119,7 +119,7 @@ def _finish(
 ) -> None:
     with without_function_modes():
         scaler.clear_overflow_state()
-        unreduced = ranks.left_unreduced(ddps)
+        unreduced = ranks.left_unreduced(ddps) or any(stash.spread.holds_back() for stash in stashes)
         for stash in stashes:
             if stash.open_pass is not None:
                 stash.open_pass.scaler = scaler
@@ -130,6 +130,7 @@ def _finish(
         if delay_overflow_check or unreduced:
             return
         ranks.share_overflow(ddps, scaler)
+        sharding.share_overflow(sharding.groups_of(stash.spread for stash in stashes), scaler)
         # The loss decides the scale's floor, but each rank has a loss of its own.
         overflowed = scaler.update_scale(None if dist.is_available() and dist.is_initialized() else loss)
         for stash in stashes:
@@ -138,5 +139,8 @@ def _finish(
 
 def master_params(optimizer: Any) -> Iterator[Tensor]:
     """The tensors that the optimizer updates: clip these, since their gradients are the unscaled ones."""
+    if (stash := find_stash(optimizer)) is not None and stash.partition is not None:
+        yield from stash.weights()
+        return
     for group in optimizer.param_groups:
         yield from group["params"]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 import weakref
 from collections.abc import Iterator
@@ -19,10 +20,12 @@ from apex.amp.model import O2StateDictHook, masters_in, own_tensors, state_dict_
 from apex.amp.scaler import LossScaler
 from apex.amp.state import maybe_print, process, warn_once
 from apex.amp.training import model_grads
+from apex.amp.training.sharding import Spread, groups_of, share_overflow
 from apex.amp.training.statistics import RunningStatistics
 from apex.amp.training.unscale import ScaledPass, note_overflow
 from apex.optimizers.base import FusedOptimizer
 from apex.optimizers.masters import Master
+from apex.optimizers.partition import partition_of
 from apex.optimizers.watching import master_of, replace_by_master
 
 
@@ -32,6 +35,7 @@ class Stash:
     def __init__(self, optimizer: Optimizer, properties: Properties) -> None:
         self.optimizer = optimizer
         self.properties = properties
+        self.partition = partition_of(optimizer)
         self.open_pass: ScaledPass | None = None
         self.has_gradients = False  # from a `scale_loss` since the last step
         self.thread_id = 0  # of that `scale_loss`
@@ -51,7 +55,13 @@ class Stash:
         self.models = weakref.WeakSet(m for m in process.models if any(id(p) in own for p in m.parameters()))
         self.statistics = RunningStatistics(self.models if properties.loss_scale == "dynamic" else ())
 
+    @functools.cached_property
+    def spread(self) -> Spread:
+        return Spread(self.model_weights(), self.models, self.partition)
+
     def weights(self) -> list[Tensor]:
+        if self.partition is not None:
+            return self.partition.weights()
         return [weight for group in self.optimizer.param_groups for weight in group["params"]]
 
     def split(self) -> tuple[list[Tensor], list[Master]]:
@@ -61,6 +71,7 @@ class Stash:
             masters = {id(weight): (weight, master_of(weight)) for weight in weights}.values()
             self._split = [w for w, master in masters if master is None], [m for _, m in masters if m]
             self._weight_ids = ids
+            vars(self).pop("spread", None)
         return self._split
 
     @property
@@ -85,6 +96,8 @@ class Stash:
                     made.append(master := known.setdefault(id(param), Master(param, param)))
                 if master is not None and (param.requires_grad or master.is_bound):
                     replace_by_master(self.optimizer, group["params"], index, master)
+        if self.partition is not None:
+            made += self.partition.follow_masters(self.optimizer)
         self._weight_ids = []
         self.split()  # which keeps the new masters alive
         _tell_models(made)
@@ -110,7 +123,14 @@ class Stash:
         if is_capturing_graph():
             self.captured_grads += [param.grad for param in self.model_weights() if param.grad is not None]
         model_grads.follow_edits(masters, self)
-        self.open_pass = ScaledPass(plain, masters, scaler, carry=self.holds_unreduced)
+        if self.partition is not None:
+            self.partition.follow_model()
+        # FSDP1 adds to gradients of its own, of which these are views. One overflow must count just once.
+        is_flat = bool(self.spread.fsdp1)
+        for param in plain if is_flat and self.skip_message is not None else ():
+            if param.grad is not None:
+                param.grad.zero_()
+        self.open_pass = ScaledPass(plain, masters, scaler, carry=self.holds_unreduced or is_flat)
         return True
 
     def _drop_cleared_pass(self) -> None:
@@ -123,6 +143,7 @@ class Stash:
             finished, self.open_pass = self.open_pass, None
             self.has_gradients, self.is_replayed = True, is_capturing_graph()
             self.thread_id = threading.get_ident()
+            self.spread.lay_out_gradients()
             finished.finish(defer=isinstance(self.optimizer, FusedOptimizer) and not self.is_replayed)
 
     def make_master_grads(self) -> None:
@@ -150,6 +171,7 @@ class Stash:
             self._skip_on_overflow(scaler)
 
     def _skip_on_overflow(self, scaler: LossScaler) -> None:
+        share_overflow(groups_of([self.spread]), scaler)
         self.follow_verdict(scaler, scaler.update_scale())
 
     def follow_verdict(self, scaler: LossScaler, overflowed: bool) -> None:
@@ -260,6 +282,6 @@ def _tell_models(masters: list[Master]) -> None:
         for module in model.modules():
             if own := {t: by_param[t] for _, t in own_tensors(module) if t in by_param}:
                 hook = state_dict_hook(module) or O2StateDictHook()  # the layer may be new too
-                hook.masters.update(own)
+                hook.masters = {t: m for t, m in (hook.masters | own).items() if not m.is_borrowed}
                 hook.attach(module)
         vars(model)["_amp_forward"].masters = masters_in(model)

@@ -26,6 +26,7 @@ from apex.amp.training.stash import Stash, find_stash
 from apex.optimizers import watching
 from apex.optimizers.base import FusedOptimizer
 from apex.optimizers.masters import show_edits, write_to_model
+from apex.optimizers.partition import load_masters
 
 _CLOSURE_RETRIES = 40  # enough halvings to reach the floor from any scale
 
@@ -275,7 +276,8 @@ def add_param_group(optimizer: Any, param_group: dict[str, Any]) -> None:
 
 def load_state_dict(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
     _lazy_init(optimizer)  # or torch rounds the state of a newly unfrozen weight to 16 bits
-    return _original(optimizer, "load_state_dict")(*args, **kwargs)
+    with optimizer.register_load_state_dict_pre_hook(load_masters):
+        return _original(optimizer, "load_state_dict")(*args, **kwargs)
 
 
 def _lazy_init(optimizer: Any) -> None:

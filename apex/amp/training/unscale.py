@@ -56,7 +56,8 @@ class ScaledPass:
         work = _Unscaling(self.scaler, self.scale)
         for param, earlier in zip(self.plain, self.earlier, strict=True):
             new = param.grad
-            param.grad = earlier if new is None else work.add(new, earlier, param, in_place=True)
+            if (total := earlier if new is None else work.add(new, earlier, param, in_place=True)) is not new:
+                param.grad = total
         for master, earlier in zip(self.masters, self.earlier_of_masters, strict=True):
             weight = master.weight
             if (direct := weight.grad) is not None:  # the loss uses the master itself, as a penalty may
@@ -64,7 +65,7 @@ class ScaledPass:
             if (new := master.param.grad) is None:
                 weight.grad = earlier
                 continue
-            if defer and earlier is None and _suits_kernels(new):
+            if (defer or master.is_borrowed) and earlier is None and _suits_kernels(new):
                 work.check_only.append(new)
                 master.scaled_grad = new, 1 / self.scale
             else:
@@ -103,9 +104,9 @@ class _Unscaling:
     def add(self, new: Tensor, earlier: Tensor | None, weight: Tensor, in_place: bool) -> Tensor:
         """Returns the tensor that holds the result after `run`."""
         if not (_suits_kernels(new) and _suits_kernels(earlier)):
-            return self.with_plain_ops(new.to(weight.dtype), earlier)
+            return self.with_plain_ops(new if in_place else new.float(), earlier)
         if earlier is None:
-            out = new if in_place else torch.empty_like(weight, requires_grad=False)
+            out = new if in_place else torch.empty_like(weight, dtype=torch.float32)
             columns, row = self.first, (new, out)
         else:
             # Into the tensor that was there, as autograd does: a CUDA graph may know its address.

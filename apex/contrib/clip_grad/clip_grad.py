@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from apex import kernels
+from apex._torch_private import local_shard
+from apex.kernels import shards
 
 
 @torch.no_grad()
@@ -25,7 +27,9 @@ def clip_grad_norm_(
     if order == 2 and not any(grad.is_complex() for grad in grads):
         norms = kernels.l2_norms(grads)
     else:
-        norms = torch.stack([_norm(grad, order).to(grads[0].device) for grad in grads])
+        summed = list(map(shards.summed, grads))
+        local = [_norm(local_shard(grad), order).to(grads[0].device) for grad in summed]
+        norms = torch.stack(shards.whole_norms(local, summed, order))
     total = torch.linalg.vector_norm(norms, order)
     if error_if_nonfinite and not total.isfinite():
         raise RuntimeError(

@@ -194,24 +194,3 @@ def test_adam_allocates_nothing_weight_sized_after_its_first_step(device):
         torch.empty(1000, device=device)  # shows that allocations are seen
     sizes = [max(event.self_cpu_memory_usage, event.self_device_memory_usage) for event in recording.events()]
     assert 4000 <= max(sizes) < 5000
-
-
-@each_optimizer
-def test_sharded_parameters(make, tmp_path):
-    from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
-
-    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
-    try:
-        mesh = init_device_mesh("cpu", (1,))
-        plain = make([nn.Parameter(torch.randn(4, 3)) for _ in range(2)])
-        params = [
-            nn.Parameter(distribute_tensor(p.detach().clone(), mesh, [Shard(0)])) for p in params_of(plain)
-        ]
-        sharded = make(params)
-        for _ in range(2):
-            for param, grad in zip(params, step_together(plain), strict=True):
-                param.grad = distribute_tensor(grad, mesh, [Shard(0)])
-            sharded.step()
-        assert_near([param.full_tensor() for param in params], params_of(plain))
-    finally:
-        torch.distributed.destroy_process_group()

@@ -1,0 +1,182 @@
+"""torch's sharding engines: FSDP2 and other DTensors, FSDP1, and ZeroRedundancyOptimizer."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from apex import _torch_private
+from apex._tracing import never_compiled
+from apex.amp.levels import HALF_DTYPES, Properties
+from apex.amp.scaler import LossScaler
+from apex.amp.state import process
+from apex.kernels import shards
+from apex.optimizers.masters import show_edits
+from apex.optimizers.partition import Partition, save_masters, set_partition
+
+Groups = dict[Any, torch.device]  # process groups, each with a device that it serves
+
+
+class Spread:
+    """How an optimizer's weights are spread over ranks. Made for its first pass, when all wrappers exist."""
+
+    is_synced = False  # the ranks have agreed on their loss scales
+
+    def __init__(self, weights: Collection[Tensor], models: Iterable[nn.Module], partition: Partition | None):
+        modules = {module for model in models for module in model.modules()}
+        wrappers = [w for w in process.fsdp1_wrappers if w.module in modules]
+        self.fsdp1 = list(filter(_torch_private.is_fsdp1, (*modules, *wrappers)))
+        self.fsdp2 = [group for module in modules for group in _torch_private.fsdp2_groups(module)]
+        self.dtensors = [weight for weight in weights if _torch_private.is_dtensor(weight)]
+        if (self.fsdp1 or self.fsdp2) and _are_outdated(weights, modules):
+            raise RuntimeError(
+                "FSDP has replaced the weights that this optimizer was made for, so it would learn nothing. "
+                "Shard the model first, then make the optimizer, then call amp.initialize."
+            )
+        self.groups: Groups = {
+            group: torch.device(weight.device_mesh.device_type)  # type: ignore[attr-defined]
+            for weight in self.dtensors
+            for group, _ in shards.mesh_groups(weight)
+        }
+        self.groups |= {g: w.compute_device for w in self.fsdp1 for g in _torch_private.fsdp1_groups(w)}
+        if partition is not None:
+            self.groups[partition.zero.process_group] = partition.zero.join_device
+
+    def holds_back(self) -> bool:
+        """Whether FSDP keeps this pass's gradients, still scaled, for a later pass to reduce."""
+        return not all(map(_torch_private.fsdp_reduces, (*self.fsdp1, *self.fsdp2)))
+
+    def lay_out_gradients(self) -> None:
+        """A sum that tensor parallelism has left undone could overflow after the check."""
+        for weight in self.dtensors:
+            if (grad := weight.grad) is not None:
+                weight.grad = shards.laid_out_like(grad, weight)
+
+
+def _are_outdated(weights: Collection[Tensor], modules: Collection[nn.Module]) -> bool:
+    """During a pass FSDP has stand-ins in the modules, but its own weights can be told from the old ones."""
+    held = {id(param) for module in modules for param in module.parameters(recurse=False)}
+    return not any(
+        id(w) in held or _torch_private.is_dtensor(w) or _torch_private.is_flattened(w) for w in weights
+    )
+
+
+def groups_of(spreads: Iterable[Spread]) -> Groups:
+    """In an order that all ranks share."""
+    groups = (entry for spread in spreads for entry in spread.groups.items())
+    return dict(sorted(groups, key=lambda entry: entry[0].group_name))
+
+
+def share_overflow(groups: Groups, scaler: LossScaler) -> None:
+    """Every rank takes part, whichever gradients it has."""
+    for group, device in groups.items():
+        if (flag := scaler.overflow_flag(device)) is not None:
+            dist.all_reduce(flag, dist.ReduceOp.MAX, group)
+
+
+@_torch_private.constant_under_dynamo
+def note_running_fsdp1(model: nn.Module) -> None:
+    """A wrapper that came after `initialize` shows itself only when it calls the model."""
+    for wrapper in _torch_private.running_fsdp1(model):
+        _check_fsdp1(vars(model)["_amp_forward"].properties)
+        process.fsdp1_wrappers.add(wrapper)
+
+
+def _check_fsdp1(properties: Properties) -> None:
+    if properties.cast_model_type in HALF_DTYPES:
+        raise RuntimeError(
+            "amp cannot cast the flat weights of FSDP1 (FullyShardedDataParallel) to 16 bits. Use opt_level "
+            "O1 or O4 with it, or shard with FSDP2 (torch.distributed.fsdp.fully_shard)."
+        )
+
+
+def check_model(model: nn.Module, properties: Properties, kept: Collection[nn.Module]) -> None:
+    """For one that `initialize` is about to prepare."""
+    if properties.cast_model_type not in HALF_DTYPES:
+        return
+    if any(map(_torch_private.is_flattened, model.parameters())):
+        _check_fsdp1(properties)
+    if any(map(_torch_private.fsdp2_has_run, _fsdp2_groups_in(model))):
+        raise RuntimeError(
+            "FSDP2 has run this model, and keeps the dtypes that it saw. Call amp.initialize after "
+            "fully_shard and before the first forward pass."
+        )
+    exempt = {param for module in kept for param in module.parameters()}
+    if stuck := cast_with_their_group(model, exempt | _batch_norm_weights(model, properties)) & exempt:
+        name = next(name for name, param in model.named_parameters() if param in stuck)
+        raise RuntimeError(
+            f"keep_fp32: FSDP2 has {name} in a group with weights that are cast, and a group has one dtype. "
+            "Call fully_shard on each module that is to stay in float32, before its parent."
+        )
+
+
+def _batch_norm_weights(model: nn.Module, properties: Properties) -> set[Tensor]:
+    norms = (module for module in model.modules() if isinstance(module, _torch_private.BatchNorm))
+    return {param for norm in norms for param in norm.parameters() if properties.keep_batchnorm_fp32}
+
+
+def cast_with_their_group(model: nn.Module, exempt: Collection[Tensor]) -> set[Tensor]:
+    """Those of the exempt weights that cannot be: FSDP2 wants one dtype for what it reduces together."""
+    groups = (_torch_private.fsdp2_weights(group) for group in _fsdp2_groups_in(model))
+    trained = [{weight for weight in weights if weight.requires_grad} for weights in groups]
+    return {weight for group in trained if group.difference(exempt) for weight in group.intersection(exempt)}
+
+
+def prepare_cast(model: nn.Module, properties: Properties, exempt: set[Tensor]) -> set[Tensor]:
+    """Returns the batch norms' weights that have to be cast."""
+    for group in _fsdp2_groups_in(model):
+        _torch_private.fsdp2_reshard_before_state_dicts(group)  # ahead of our hooks, which know the shards
+    if _torch_private.fsdp2_groups(model):  # whose own hook gathers its weights before our forward runs
+        model.register_forward_pre_hook(_show_edits, prepend=True)
+    return cast_with_their_group(model, exempt | _batch_norm_weights(model, properties))
+
+
+@never_compiled
+def _show_edits(model: nn.Module, _: Any) -> None:
+    show_edits(getattr(vars(model).get("_amp_forward"), "masters", ()))
+
+
+def check_optimizer(optimizer: Any, properties: Properties) -> None:
+    is_untouched = properties.loss_scale == 1.0 and properties.cast_model_type not in HALF_DTYPES
+    if _torch_private.is_zero(optimizer) and not (is_untouched or _has_inner_optimizer(optimizer)):
+        raise RuntimeError(
+            "ZeroRedundancyOptimizer with overlap_with_ddp=True steps during the backward pass, where "
+            "gradients are scaled and masters unknown. Leave that option out, or use opt_level O4."
+        )
+
+
+def _has_inner_optimizer(zero: Any) -> bool:
+    return isinstance(getattr(zero, "optim", None), torch.optim.Optimizer)
+
+
+def stepping_optimizer(zero: Any) -> Any:
+    """Of ZeRO, the inner one, which amp takes over: a skipped step then still has ZeRO's broadcasts."""
+    if not (_torch_private.is_zero(zero) and _has_inner_optimizer(zero)):
+        return zero
+    _torch_private.rebuild_buckets(zero)
+    if "zero_grad" not in vars(zero):
+        set_partition(zero.optim, zero)
+        zero.optim.register_state_dict_post_hook(save_masters)
+        zero.register_load_state_dict_post_hook(_take_loaded_state)
+        zero.zero_grad = functools.partial(_zero_all_grads, zero)
+    return zero.optim
+
+
+def _take_loaded_state(zero: Any) -> None:
+    if (stash := vars(zero.optim).get("_amp_stash")) is not None:
+        with _torch_private.without_function_modes():
+            stash.adopt(is_first=True)
+
+
+def _zero_all_grads(zero: Any, set_to_none: bool = True) -> None:
+    zero.optim.zero_grad(set_to_none)
+    type(zero).zero_grad(zero, set_to_none)
+
+
+def _fsdp2_groups_in(model: nn.Module) -> list[Any]:
+    return [group for module in model.modules() for group in _torch_private.fsdp2_groups(module)]

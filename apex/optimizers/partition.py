@@ -1,0 +1,108 @@
+"""One rank's share of a ZeroRedundancyOptimizer, which hands some weights to an optimizer of its own.
+
+That inner optimizer gets the masters. ZeRO keeps the model's weights, and broadcasts them after each step.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from apex import _torch_private, kernels
+from apex.optimizers import masters as master_weights
+from apex.optimizers.masters import SAVED_MASTER, Master
+from apex.optimizers.watching import MasterWeight, master_of, tie
+
+
+class Borrowed(Master):
+    """For a weight whose master is on another rank: the model's own values, with a float32 gradient."""
+
+    is_borrowed = is_partitioned = True
+
+    def __init__(self, param: Tensor) -> None:
+        self.param, self.weight = param, nn.Parameter(param.data)
+        self.weight.grad_dtype = None
+        tie(self.weight, MasterWeight, self)
+
+
+class Partition:
+    def __init__(self, zero: Any) -> None:
+        self.zero = weakref.proxy(zero)
+        self.masters: dict[Tensor, Master] = {}  # by model weight
+
+    def weights(self) -> list[Tensor]:
+        """Of all ranks, in the order that all share. Their gradients are the unscaled ones."""
+        params = (param for group in self.zero.param_groups for param in group["params"])
+        return [master.weight if (master := self.masters.get(param)) else param for param in params]
+
+    def gradient_norms_of_others(self, inner: Optimizer) -> list[Tensor]:
+        """Every rank has every gradient, so a norm of them all needs no collective."""
+        by_factor: dict[float, list[Tensor]] = {}
+        for weight in self._others(inner):
+            grad, factor = ((master := master_of(weight)) and master.scaled_grad) or (weight.grad, 1.0)
+            if grad is not None:
+                by_factor.setdefault(factor, []).append(grad)
+        return [kernels.l2_norms(grads, factor) for factor, grads in by_factor.items()]
+
+    def _others(self, inner: Optimizer) -> list[Tensor]:
+        own = {id(weight) for group in inner.param_groups for weight in group["params"]}
+        return [weight for weight in self.weights() if id(weight) not in own]
+
+    def follow_masters(self, inner: Optimizer) -> list[Master]:
+        """After the inner optimizer has got masters, or a saved state. Returns those newly borrowed."""
+        for group in inner.param_groups:
+            for master in filter(None, map(master_of, group["params"])):
+                self.masters[master.param], master.is_partitioned = master, True
+                if (saved := inner.state.get(master.weight, {}).pop(SAVED_MASTER, None)) is not None:
+                    master_weights.load(master, saved)
+        _torch_private.repartition(self.zero)
+        borrowed: list[Master] = [
+            Borrowed(param)
+            for param in self._others(inner)
+            if param.dtype in (torch.float16, torch.bfloat16) and param.requires_grad and not master_of(param)
+        ]
+        self.masters.update({master.param: master for master in borrowed})
+        return borrowed
+
+    def follow_model(self) -> None:
+        """ZeRO moves weights into new buckets when one is frozen or unfrozen."""
+        for master in self.masters.values():
+            if master.is_borrowed and not _torch_private.shares_memory(master.weight, master.param):
+                master.weight.data = master.param.data
+
+
+def partition_of(optimizer: Optimizer) -> Partition | None:
+    return vars(optimizer).get("_partition")
+
+
+def set_partition(inner: Optimizer, zero: Any) -> None:
+    vars(inner).setdefault("_partition", Partition(zero))
+
+
+def save_masters(inner: Optimizer, saved: dict[str, Any]) -> None:
+    """A hook for the state that ZeRO consolidates: no rank's model has all the masters."""
+    for key, weight in _keyed_weights(inner, saved):
+        if (master := master_of(weight)) is not None:
+            values = master_weights.current_values(master)
+            saved["state"][key] = {**saved["state"].get(key, {}), SAVED_MASTER: values}
+
+
+def load_masters(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    """A hook for any optimizer of amp's that is given that state. A 16-bit weight's entry is not amp's."""
+    saved["state"] = dict(saved["state"])
+    for key, weight in _keyed_weights(optimizer, saved):
+        if SAVED_MASTER in (saved["state"].get(key) or ()) and weight.dtype is torch.float32:
+            state = saved["state"][key] = dict(saved["state"][key])
+            values = state.pop(SAVED_MASTER)
+            if (master := master_of(weight)) is not None:
+                master_weights.load(master, values)
+
+
+def _keyed_weights(optimizer: Optimizer, saved: dict[str, Any]) -> Iterator[tuple[Any, Tensor]]:
+    for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=False):
+        yield from zip(saved_group["params"], group["params"], strict=False)  # torch words a mismatch
