@@ -487,10 +487,12 @@ def is_flattened(weight: torch.Tensor) -> bool:
     return getattr(weight, "_fsdp_flattened", False)
 
 
-def running_fsdp1(model: nn.Module) -> list[Any]:
-    """The wrappers around a model that is being called."""
-    if "_is_fsdp_managed_module" not in vars(model):
-        return []
+def is_in_fsdp1(model: nn.Module) -> bool:
+    return "_is_fsdp_managed_module" in model.__dict__
+
+
+def running_fsdp1() -> list[Any]:
+    """The wrappers around the model that is being called."""
     return _callers_of_type(_loaded_class("torch.distributed.fsdp", "FullyShardedDataParallel"), "forward")
 
 

@@ -1,10 +1,12 @@
-"""O4 against torch.autocast in bfloat16, on a two-layer transformer of width 512."""
+"""O4 against torch.autocast in bfloat16 at real sizes: time and peak memory."""
 
 import argparse
 import copy
 import resource
+from collections.abc import Callable
 
 import torch
+from bandwidth import peak_bytes
 from timing import median_seconds
 from torch import nn
 from torch.overrides import BaseTorchFunctionMode
@@ -12,65 +14,52 @@ from torch.overrides import BaseTorchFunctionMode
 from apex import amp
 from apex.amp import wrap
 
+Run = Callable[[], object]
 
-def transformer(device: str) -> nn.Module:
-    layer = nn.TransformerEncoderLayer(512, 8, dropout=0.0, batch_first=True, device=device)
+
+def transformer() -> nn.Module:
+    layer = nn.TransformerEncoderLayer(512, 8, dropout=0.0, batch_first=True)
     return nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
 
 
-def compare_with_autocast(device: str, tokens: int) -> None:
-    ours = transformer(device)
+def mlp_blocks() -> nn.Module:
+    blocks = ([nn.LayerNorm(768), nn.Linear(768, 3072), nn.GELU(), nn.Linear(3072, 768)] for _ in range(4))
+    return nn.Sequential(*(layer for block in blocks for layer in block))
+
+
+def training(ours: nn.Module, x: torch.Tensor) -> tuple[Run, Run]:
     peer = copy.deepcopy(ours)
     optimizer, peer_optimizer = (torch.optim.AdamW(model.parameters()) for model in (ours, peer))
     amp.initialize(ours, optimizer, opt_level="O4", verbosity=0)
-    batch, prompt = torch.randn(4, tokens // 4, 512, device=device), torch.randn(1, 16, 512, device=device)
 
     def train() -> None:
         optimizer.zero_grad()
-        with amp.scale_loss(ours(batch).square().mean(), optimizer) as scaled_loss:
+        with amp.scale_loss(ours(x).square().mean(), optimizer) as scaled_loss:
             scaled_loss.backward()
         optimizer.step()
 
-    @wrap.installed(False)  # the peer must not pay for our mode
     def train_peer() -> None:
         peer_optimizer.zero_grad()
-        with torch.autocast(device, torch.bfloat16):
-            loss = peer(batch).square().mean()
+        with torch.autocast(x.device.type, torch.bfloat16):
+            loss = peer(x).square().mean()
         loss.backward()
         peer_optimizer.step()
 
-    @wrap.installed(False)
-    def infer_peer() -> None:
-        with torch.autocast(device, torch.bfloat16):
-            peer(prompt)
-
-    @torch.no_grad()
-    def time_inference(name: str) -> float:
-        ours.eval(), peer.eval()
-        times = median_seconds(contenders, rounds=201, device=device)
-        print_row(f"inference, 16 tokens, {name}", times)
-        ours.train(), peer.train()
-        return times["autocast"] / times["no casts"]
-
-    cast_once, half_prompt = copy.deepcopy(peer).eval().bfloat16(), prompt.bfloat16()
-    contenders = {
-        "amp": lambda: ours(prompt),
-        "autocast": infer_peer,
-        "no casts": wrap.installed(False)(lambda: cast_once(half_prompt)),
-    }
-    # Until it has freed larger blocks, glibc hands autocast's copies back to the system after every call.
-    ceilings = [time_inference("in a new process")]
-    times = median_seconds({"amp": train, "autocast": train_peer}, device=device)
-    print_row(f"training step, {tokens} tokens", times)
-    ceilings.append(time_inference("after training"))
-    print("\nThe ceilings for inference, a model with no casts at all: {:.2f}x and {:.2f}x".format(*ceilings))
-    cached = sum(copy.nbytes for copy in amp._amp_state.handle.cache.values())
-    print(f"Cache: {cached / sum(p.nbytes for p in ours.parameters()):.3f} of the float32 weights")
+    return train, train_peer
 
 
-def print_row(name: str, times: dict[str, float]) -> None:
-    ours, peer = times["amp"], times["autocast"]
-    print(f"| {name} | {ours * 1e3:.2f} | {peer * 1e3:.2f} | {peer / ours:.2f}x |")
+def inference(ours: nn.Module, x: torch.Tensor) -> tuple[Run, Run]:
+    peer = torch.autocast(x.device.type, torch.bfloat16)(copy.deepcopy(ours).eval().forward)
+    amp.initialize(ours.eval(), opt_level="O4", verbosity=0)
+    return torch.no_grad()(lambda: ours(x)), torch.no_grad()(lambda: peer(x))
+
+
+def compare(name: str, ours: Run, peer: Run, device: str) -> None:
+    peer = wrap.installed(False)(peer)  # it must not pay for our mode
+    times = median_seconds({"amp": ours, "autocast": peer}, rounds=61, device=device)
+    megabytes = " / ".join(f"{peak_bytes(run, device) / 1e6:.1f}" for run in (ours, peer))
+    ours_ms, peer_ms = times["amp"] * 1e3, times["autocast"] * 1e3
+    print(f"| {name} | {ours_ms:.2f} | {peer_ms:.2f} | {peer_ms / ours_ms:.2f}x | {megabytes} |", flush=True)
 
 
 def cost_of_an_uncast_op(device: str) -> None:
@@ -114,8 +103,18 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=128, help="in a training batch")
     options = parser.parse_args()
     torch.backends.mha.set_fastpath_enabled(False)
-    print("| Case | amp, ms | autocast, ms | Speed of amp |\n|---|---|---|---|")
-    compare_with_autocast(options.device, options.tokens)
+    device = options.device
+    print("| Case | amp, ms | autocast, ms | Speed of amp | Peak MB, amp / autocast |\n|---|---|---|---|---|")
+    batch = torch.randn(4, options.tokens // 4, 512, device=device)
+    compare(
+        f"Transformer, training on {options.tokens} tokens",
+        *training(transformer().to(device), batch),
+        device,
+    )
+    # After training, since a new process also charges autocast for the page faults of its copies.
+    for name, model, width in (("MLP blocks", mlp_blocks(), 768), ("Transformer", transformer(), 512)):
+        prompt = torch.randn(1, 16, width, device=device)
+        compare(f"{name}, inference on 16 tokens", *inference(model.to(device), prompt), device)
     cost_of_an_uncast_op(options.device)
     memory_over_steps(options.device)
 

@@ -16,7 +16,7 @@ from torch.compiler import is_dynamo_compiling
 
 from apex import _torch_private
 from apex._nested import cast_floats, map_nested, tensors_in
-from apex._tracing import is_capturing_graph, is_symbolic_tracing, is_tracing
+from apex._tracing import is_capturing_graph, is_exporting, is_symbolic_tracing, is_tracing
 from apex.amp import wrap
 from apex.amp.casting import decorators, placement, replicas, table
 from apex.amp.casting import policy as policies
@@ -172,8 +172,9 @@ class ModelForward(Forward):
             return self._call(module, args, kwargs)
         policies.note_model_entry()
         ranks.note_running_ddp()
-        sharding.note_running_fsdp1(module)
-        policies.follow_devices(module)
+        if _torch_private.is_in_fsdp1(module):
+            sharding.note_running_fsdp1(self.properties.cast_model_type)
+        policies.follow_devices(None if is_dynamo_compiling() else module)
         if (input_dtype := self._input_dtype(module)) is not None:
             args, kwargs = cast_floats((args, kwargs), input_dtype)
         output = (self._run_compiled if is_dynamo_compiling() else self._run_eager)(module, args, kwargs)
@@ -229,7 +230,8 @@ class ModelForward(Forward):
     def _run_compiled(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         if policies.configured_policy() is None and self.own_policy is None:
             return Forward.run(self, module, args, kwargs)
-        with contextlib.nullcontext() if wrap.is_installed() else wrap.mode, policies.marked_as_cast():
+        marked = policies.marked_as_cast() if is_exporting() else contextlib.nullcontext()
+        with contextlib.nullcontext() if wrap.is_installed() else wrap.mode, marked:
             return self._run_in_scope(self.own_policy, module, args, kwargs)
 
     def _input_dtype(self, module: nn.Module) -> torch.dtype | None:

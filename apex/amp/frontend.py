@@ -20,7 +20,7 @@ from apex.amp.levels import HALF_DTYPES, Properties
 from apex.amp.model import cast_model, masters_in
 from apex.amp.scaler import LossScaler, usable_scale
 from apex.amp.stand_ins import save_pretrained_in_float32
-from apex.amp.state import maybe_print, process
+from apex.amp.state import listed, maybe_print, process
 from apex.amp.training import sharding, step
 from apex.optimizers.masters import park, unwatched
 
@@ -92,7 +92,8 @@ def initialize(
     _collect_dead_models(model_list)
     with unwatched():
         _prepare(new_models, new_optimizers, properties, cast_model_outputs, kept)
-    process.policy_models.update(model_list)
+    with process.lock:
+        process.policy_models.update(model_list)
     if properties.patch_torch_functions:
         policy = Policy(
             properties.half_dtype or torch.float16, device_types(model_list), verbose=verbosity >= 2
@@ -120,7 +121,7 @@ def _collect_dead_models(current: list[nn.Module]) -> None:
     """A model and its forward refer to each other, and Python seldom looks for cycles that old."""
     others = sum(
         p.numel()
-        for m in process.models
+        for m in listed(process.models)
         if m not in current
         for p in m.parameters()
         if not nn.parameter.is_lazy(p)
@@ -143,7 +144,8 @@ def _prepare(
         if dtype in HALF_DTYPES and properties.master_weights:
             save_pretrained_in_float32(model)
         forward.wrap_model(model, properties, output_dtype, kept)
-        process.models.add(model)
+        with process.lock:
+            process.models.add(model)
     for optimizer in map(sharding.stepping_optimizer, optimizers):
         if dtype is not None and not properties.master_weights and optimizer.state:
             optimizer.load_state_dict(optimizer.state_dict())  # casts the state as the weights were cast
@@ -166,11 +168,11 @@ def reset() -> None:
     decorators.drop_registrations()
     _end_policy()
     process.verbosity = 1
-    for model in list(process.models):
+    for model in listed(process.models):
         if not any(param.dtype in HALF_DTYPES for param in model.parameters()):
             forward.unwrap_model(model)
             process.models.discard(model)
-    for optimizer in list(process.optimizers):
+    for optimizer in listed(process.optimizers):
         if not optimizer._amp_stash.masters:
             step.detach(optimizer)
 

@@ -12,7 +12,7 @@ from apex._torch_private import without_function_modes
 from apex.amp.casting import cache
 from apex.amp.casting.placement import lifted as without_casts
 from apex.amp.model import masters_in
-from apex.amp.state import process
+from apex.amp.state import listed, process
 from apex.amp.training import ranks
 from apex.amp.training.ranks import follow as follow_ddp
 from apex.amp.training.stash import find_stash
@@ -38,7 +38,11 @@ def overwriting(tensors: Sequence[Tensor], with_masters: bool) -> Iterator[list[
     """Around a collective. Yields the tensors to write: these, and if asked the masters of any weights."""
     with unwatched():
         # By address, since scripts pass `param.data`.
-        masters = [master for model in process.models for master in masters_in(model)] if with_masters else []
+        masters = (
+            [master for model in listed(process.models) for master in masters_in(model)]
+            if with_masters
+            else []
+        )
         given = {(tensor.data_ptr(), tensor.shape): index for index, tensor in enumerate(tensors) if masters}
         places = {
             m: given[key]

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from apex import _torch_private
 from apex._tracing import is_tracing
 from apex.amp.levels import HALF_DTYPES, Properties
-from apex.amp.state import process, warn, warn_once
+from apex.amp.state import listed, process, warn, warn_once
 from apex.amp.training import sharding
 from apex.optimizers import masters as master_weights
 from apex.optimizers.masters import Master
@@ -62,7 +62,7 @@ def cast_model(model: nn.Module, properties: Properties, kept: Collection[nn.Mod
     assert dtype is not None
     has_masters = bool(properties.master_weights) and dtype in HALF_DTYPES
     exempt = {tensor for module in kept for _, tensor in own_tensors(module)}
-    masters = {m.param: m for other in (*process.models, model) for m in masters_in(other)}
+    masters = {m.param: m for other in (*listed(process.models), model) for m in masters_in(other)}
     in_cast_groups = sharding.prepare_cast(model, properties, exempt)
     for module in model.modules():
         tensors = [tensor for _, tensor in own_tensors(module) if tensor not in exempt]
@@ -190,7 +190,7 @@ class O2StateDictHook:
 
     def _register(self, module: nn.Module) -> None:
         self.module = weakref.ref(module)
-        with process.export_lock:
+        with process.lock:
             process.cast_modules[module] = self
             for stand_ins in process.stand_ins:
                 stand_ins.cover(module)

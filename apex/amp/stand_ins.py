@@ -151,14 +151,14 @@ def _is_half(value: Any) -> bool:
 def standing_in(modules: Iterable[nn.Module], wanted: Callable[[nn.Module], bool]) -> Iterator[StandIns]:
     """Modules that are cast, copied or loaded during the block are covered too."""
     stand_ins = StandIns(wanted)
-    with process.export_lock:
+    with process.lock:
         process.stand_ins = [*process.stand_ins, stand_ins]
         for module in list(modules):
             stand_ins.cover(module)
     try:
         yield stand_ins
     finally:
-        with process.export_lock:
+        with process.lock:
             process.stand_ins = [other for other in process.stand_ins if other is not stand_ins]
             for module in stand_ins.covered:
                 if all(module not in other.covered for other in process.stand_ins):

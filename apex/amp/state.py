@@ -9,6 +9,7 @@ import sys
 import threading
 import warnings
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -27,6 +28,7 @@ class ProcessState:
         self.verbosity = 1
         self.hard_override = False
         self.allow_incoming_model_not_fp32 = False
+        self.lock = threading.RLock()  # for adding to the weak collections, and for going through them
         self.models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         # The O2StateDictHook of each module that was cast to 16 bits, and of each copy of one.
@@ -47,7 +49,6 @@ class ProcessState:
 
         self.ddps: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # that ran a model
         self.fsdp1_wrappers: weakref.WeakSet[Any] = weakref.WeakSet()  # likewise
-        self.export_lock = threading.RLock()
         self.exports: list[Any] = []  # the Watcher of each thread that is in `export_mode`
         self.export_hooks: list[torch.utils.hooks.RemovableHandle] = []
         self.stand_ins: list[Any] = []  # the StandIns of all threads
@@ -70,6 +71,11 @@ class ThreadState(threading.local):
 
 process = ProcessState()
 thread = ThreadState()
+
+
+def listed(collection: Iterable[Any]) -> list[Any]:
+    with process.lock:
+        return list(collection)
 
 
 def maybe_print(msg: str, rank0: bool = False) -> None:

@@ -22,7 +22,7 @@ from apex._torch_private import (
     may_be_in_checkpoint,
 )
 from apex._tracing import is_exporting, is_symbolic_tracing
-from apex.amp.state import process, thread
+from apex.amp.state import listed, process, thread
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,14 +61,19 @@ def device_types(models: Iterable[nn.Module]) -> tuple[str, ...]:
 
 
 @_torch_private.constant_under_dynamo
-def follow_devices(model: nn.Module) -> None:
-    """Have the policy follow a model that was moved after `initialize`."""
+def follow_devices(model: nn.Module | None = None) -> None:
+    """Have the policy follow this model, or else those that it was set for, to another device."""
     if (policy := process.policy) is not None and policy.by_lists:
         with _torch_private.without_function_modes():
-            weight = _torch_private.first_parameter(model)
-            if weight is not None and weight.device.type not in policy.device_types and not weight.is_meta:
-                moved = device_types([model, *process.policy_models])
-                process.policy = dataclasses.replace(policy, device_types=moved)
+            for moved in listed(process.policy_models) if model is None else [model]:
+                weight = _torch_private.first_parameter(moved)
+                if (
+                    weight is not None
+                    and weight.device.type not in policy.device_types
+                    and not weight.is_meta
+                ):
+                    devices = device_types([moved, *listed(process.policy_models)])
+                    process.policy = dataclasses.replace(policy, device_types=devices)
 
 
 class Scope(NamedTuple):
@@ -174,7 +179,7 @@ def current_scope() -> Scope:
 
 def marked_as_cast() -> contextlib.AbstractContextManager[Any]:
     """A strict torch.export traces dynamo's graph again, without the opt-outs. That pass must not cast."""
-    return fx_traceback.annotate({"apex": "cast"}) if is_exporting() else contextlib.nullcontext()
+    return fx_traceback.annotate({"apex": "cast"})
 
 
 def _is_marked_as_cast() -> bool:

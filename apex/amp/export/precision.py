@@ -26,7 +26,7 @@ from apex.amp.casting.placement import AboveCasts
 from apex.amp.casting.policy import Policy
 from apex.amp.levels import HALF_DTYPES
 from apex.amp.stand_ins import StandIns, standing_in
-from apex.amp.state import process, thread
+from apex.amp.state import listed, process, thread
 from apex.optimizers.masters import Master, current_values
 
 PRECISIONS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
@@ -115,7 +115,7 @@ class PrecisionMode(AboveCasts, TorchFunctionMode):
             if type(tensor) is not nn.Parameter or tensor.dtype not in HALF_DTYPES or is_tracing():
                 return False
             if tensor not in self._masters:
-                for module, hook in list(process.cast_modules.items()):
+                for module, hook in listed(process.cast_modules.items()):
                     self._masters |= dict.fromkeys(module.parameters(recurse=False)) | hook.masters
             return tensor in self._masters
 
@@ -163,7 +163,7 @@ class PrecisionMode(AboveCasts, TorchFunctionMode):
             return False
         if self.precision is not None or self.kept.includes(module):
             return True
-        holders = (m for m in list(process.cast_modules) if isinstance(m, self.kept.classes))
+        holders = filter(self.kept.includes, listed(process.cast_modules))
         return any(module is part for holder in holders for part in holder.modules())
 
 
@@ -187,7 +187,7 @@ def applied(precision: str | None, kept: Kept, is_traced: Callable[[], bool]) ->
             policies.note_model_entry()
         elif mode.precision is None and policies.configured_policy() is None:
             # At O2 nothing is cast, but a kept module hands float32 to 16-bit code.
-            dtypes = (p.dtype for m in list(process.cast_modules) for p in m.parameters(recurse=False))
+            dtypes = (p.dtype for m in listed(process.cast_modules) for p in m.parameters(recurse=False))
             dtype = next((dtype for dtype in dtypes if dtype in HALF_DTYPES), torch.float16)
             undo.enter_context(policies.overruled_by(Policy.for_cast_model(dtype)))
         if process.policy is None:

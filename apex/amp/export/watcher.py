@@ -27,7 +27,7 @@ from apex.amp.export.onnx_ops import OnnxMode
 from apex.amp.export.overflow import Example
 from apex.amp.export.snapshots import ModuleStates, TrainingFlags
 from apex.amp.export.trace import Trace, is_given_a_model, running_tracer
-from apex.amp.state import process, thread
+from apex.amp.state import listed, process, thread
 
 _WRITES_IF_GIVEN = ("out", "inplace", "max_norm")
 _VIEW_PROPERTIES = tuple(getattr(Tensor, name).__get__ for name in ("T", "mT", "H", "mH", "real", "imag"))
@@ -262,7 +262,7 @@ def _after_module(module: nn.Module, args: Any, *rest: Any) -> None:
 @contextlib.contextmanager
 def _registered(watcher: Watcher) -> Iterator[None]:
     """torch's module hooks are global, and threads that export at the same time share one pair."""
-    with process.export_lock:
+    with process.lock:
         process.exports = [*process.exports, watcher]
         process.export_hooks = process.export_hooks or [
             register_module_forward_pre_hook(_before_module),
@@ -273,7 +273,7 @@ def _registered(watcher: Watcher) -> Iterator[None]:
         yield
     finally:
         thread.export = None
-        with process.export_lock:
+        with process.lock:
             process.exports = [other for other in process.exports if other is not watcher]
             while not process.exports and process.export_hooks:
                 _torch_private.remove_global_hook(process.export_hooks.pop())
@@ -289,7 +289,7 @@ def watching(listener: Listener) -> Iterator[Watcher]:
             undo.enter_context(_registered(watcher))
             undo.callback(watcher.close_calls)
             undo.callback(watcher.listen_for_tracers, False)
-            watcher.flags.note(list(process.models))
+            watcher.flags.note(listed(process.models))
             watcher.listen_for_tracers(True)
         watcher.end_trace()
         watcher.listeners.append(listener)

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from apex import _torch_private
 from apex.amp.casting import cache
 from apex.amp.scaler import LossScaler
-from apex.amp.state import process, warn
+from apex.amp.state import listed, process, warn
 from apex.amp.training.sharding import groups_of
 from apex.amp.training.stash import Stash
 from apex.optimizers.masters import Master, take_edits
@@ -51,7 +51,7 @@ def prepare_pass(stashes: Sequence[Stash]) -> list[DistributedDataParallel]:
     involved: dict[DistributedDataParallel, None] = {}
     for stash in stashes:
         params = stash.model_weights()
-        for ddp, followed in list(process.ddps.items()):
+        for ddp, followed in listed(process.ddps.items()):
             if not followed.weights.keys().isdisjoint(params):
                 involved[ddp] = None
                 if ddp not in stash.synced_ddps:
@@ -79,7 +79,7 @@ def stashes_with(params: Iterable[Tensor]) -> list[Stash]:
     """Those of the optimizers that train any of these weights, in an order that all ranks share."""
     position = {param: index for index, param in enumerate(params)}
     found = []
-    for optimizer in process.optimizers:
+    for optimizer in listed(process.optimizers):
         stash = vars(optimizer)["_amp_stash"]
         if held := [position[param] for param in stash.model_weights() if param in position]:
             found.append((min(held), len(held), type(optimizer).__name__, stash))

@@ -13,7 +13,7 @@ from apex._torch_private import without_function_modes
 from apex._tracing import is_capturing_graph, never_compiled
 from apex.amp.casting.policy import follow_devices
 from apex.amp.scaler import LossScaler
-from apex.amp.state import process
+from apex.amp.state import listed, process
 from apex.amp.training import ranks, sharding
 from apex.amp.training.stash import Stash, find_stash
 
@@ -107,7 +107,7 @@ def _begin(stashes: list[Stash], scaler: LossScaler) -> tuple[list[Any], list[St
         in_use = any(stash.properties.master_weights or stash.open_pass for stash in stashes)
         if not (in_use or scaler.dynamic or scaler.loss_scale() != 1.0):
             return ddps, None
-        for optimizer in list(process.optimizers):  # this pass may add to the scaled gradients of any
+        for optimizer in listed(process.optimizers):  # this pass may add to the scaled gradients of any
             optimizer._amp_stash.make_master_grads()
         taken: set[int] = set()
         return ddps, [stash for stash in stashes if stash.begin(scaler, taken)]

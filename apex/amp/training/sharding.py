@@ -80,15 +80,15 @@ def share_overflow(groups: Groups, scaler: LossScaler) -> None:
 
 
 @_torch_private.constant_under_dynamo
-def note_running_fsdp1(model: nn.Module) -> None:
+def note_running_fsdp1(cast_model_type: torch.dtype | None) -> None:
     """A wrapper that came after `initialize` shows itself only when it calls the model."""
-    for wrapper in _torch_private.running_fsdp1(model):
-        _check_fsdp1(vars(model)["_amp_forward"].properties)
+    for wrapper in _torch_private.running_fsdp1():
+        _check_fsdp1(cast_model_type)
         process.fsdp1_wrappers.add(wrapper)
 
 
-def _check_fsdp1(properties: Properties) -> None:
-    if properties.cast_model_type in HALF_DTYPES:
+def _check_fsdp1(cast_model_type: torch.dtype | None) -> None:
+    if cast_model_type in HALF_DTYPES:
         raise RuntimeError(
             "amp cannot cast the flat weights of FSDP1 (FullyShardedDataParallel) to 16 bits. Use opt_level "
             "O1 or O4 with it, or shard with FSDP2 (torch.distributed.fsdp.fully_shard)."
@@ -100,7 +100,7 @@ def check_model(model: nn.Module, properties: Properties, kept: Collection[nn.Mo
     if properties.cast_model_type not in HALF_DTYPES:
         return
     if any(map(_torch_private.is_flattened, model.parameters())):
-        _check_fsdp1(properties)
+        _check_fsdp1(properties.cast_model_type)
     if any(map(_torch_private.fsdp2_has_run, _fsdp2_groups_in(model))):
         raise RuntimeError(
             "FSDP2 has run this model, and keeps the dtypes that it saw. Call amp.initialize after "

@@ -18,7 +18,7 @@ from apex._tracing import is_capturing_graph
 from apex.amp.levels import HALF_DTYPES, Properties
 from apex.amp.model import O2StateDictHook, masters_in, own_tensors, state_dict_hook
 from apex.amp.scaler import LossScaler
-from apex.amp.state import maybe_print, process, warn_once
+from apex.amp.state import listed, maybe_print, process, warn_once
 from apex.amp.training import model_grads
 from apex.amp.training.sharding import Spread, groups_of, share_overflow
 from apex.amp.training.statistics import RunningStatistics
@@ -52,7 +52,9 @@ class Stash:
         self._split: tuple[list[Tensor], list[Master]] = [], []
         self.adopt(is_first=True)
         own = {id(param) for param in self.model_weights()}
-        self.models = weakref.WeakSet(m for m in process.models if any(id(p) in own for p in m.parameters()))
+        self.models = weakref.WeakSet(
+            m for m in listed(process.models) if any(id(p) in own for p in m.parameters())
+        )
         self.statistics = RunningStatistics(self.models if properties.loss_scale == "dynamic" else ())
 
     @functools.cached_property
@@ -86,7 +88,7 @@ class Stash:
         """Put a master in the place of each trainable 16-bit weight: at the start, and as more turn up."""
         if not self.properties.master_weights or not (is_first or any(map(_needs_master, self.split()[0]))):
             return
-        in_models = [master for model in process.models for master in masters_in(model)]
+        in_models = [master for model in listed(process.models) for master in masters_in(model)]
         known = {id(t): m for m in (*in_models, *self.masters) for t in (m.param, m.weight)}
         made = []
         for group in self.optimizer.param_groups:
@@ -210,7 +212,7 @@ class Stash:
     def drop_master_grads(self) -> None:
         self.has_gradients = self.holds_unreduced = False
         if masters := self.masters:
-            others = (o._amp_stash for o in list(process.optimizers) if o is not self.optimizer)
+            others = (o._amp_stash for o in listed(process.optimizers) if o is not self.optimizer)
             if shared := {master for other in others if other.has_gradients for master in other.masters}:
                 masters = [master for master in masters if master not in shared]
             model_grads.release(masters)
@@ -278,7 +280,7 @@ def _needs_master(weight: Tensor) -> bool:
 
 def _tell_models(masters: list[Master]) -> None:
     by_param = {master.param: master for master in masters}
-    for model in process.models if masters else ():
+    for model in listed(process.models) if masters else ():
         for module in model.modules():
             if own := {t: by_param[t] for _, t in own_tensors(module) if t in by_param}:
                 hook = state_dict_hook(module) or O2StateDictHook()  # the layer may be new too

@@ -20,7 +20,7 @@ from apex.amp.casting import cache, placement
 from apex.amp.casting.policy import is_in_foreign_step
 from apex.amp.levels import Properties
 from apex.amp.scaler import LossScaler
-from apex.amp.state import process, thread
+from apex.amp.state import listed, process, thread
 from apex.amp.training import model_grads
 from apex.amp.training.stash import Stash, find_stash
 from apex.optimizers import watching
@@ -45,7 +45,8 @@ def attach(optimizer: Optimizer, properties: Properties) -> Stash:
     if hasattr(stash.replaced_methods["step"], _torch_private.SCHEDULER_MARK):
         attributes["step"] = MethodType(_step_known_to_schedulers, optimizer)
     attributes["_amp_stash"] = stash
-    process.optimizers.add(optimizer)
+    with process.lock:
+        process.optimizers.add(optimizer)
     return stash
 
 
@@ -215,7 +216,9 @@ def _expire_copies(optimizer: Optimizer) -> None:
     """An optimizer's native code may bump no version counter, and a CUDA graph's replays never do."""
     weights = (weight for group in optimizer.param_groups for weight in group["params"])
     if is_capturing_graph():  # a step hook may write to any weight
-        cache.exclude([*weights, *(param for model in process.models for param in model.parameters())])
+        cache.exclude(
+            [*weights, *(param for model in listed(process.models) for param in model.parameters())]
+        )
     elif find_stash(optimizer) is None:
         cache.forget(weights)
 

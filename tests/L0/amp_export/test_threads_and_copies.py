@@ -20,6 +20,12 @@ EVERY_TRACER = TRACERS | {"torch.export": lambda model, x: torch.export.export(m
 any_tracer = pytest.mark.parametrize("tracer", EVERY_TRACER.values(), ids=EVERY_TRACER)
 
 
+@pytest.fixture(autouse=True, scope="module")
+def first_export_on_the_main_thread():
+    """Without a GPU, torch 2.10's CUDA build keeps a pointer into the first thread that exports."""
+    torch.export.export(nn.Identity(), (torch.ones(1),))
+
+
 @contextlib.contextmanager
 def paused_in_another_thread(job):
     """Runs `job(pause)` in a thread, which waits in `pause` until the block ends."""
