@@ -15,10 +15,19 @@ from apex.amp.model import masters_in
 from apex.amp.state import listed, process
 from apex.amp.training import ranks
 from apex.amp.training.ranks import follow as follow_ddp
+from apex.amp.training.scale_loss import master_params
 from apex.amp.training.stash import find_stash
 from apex.optimizers.masters import take_edits, unwatched
 
-__all__ = ["follow_ddp", "is_initialized", "overwriting", "reducing", "settle", "without_casts"]
+__all__ = [
+    "follow_ddp",
+    "is_initialized",
+    "master_params",
+    "overwriting",
+    "reducing",
+    "settle",
+    "without_casts",
+]
 
 
 def is_initialized(optimizer: Any) -> bool:

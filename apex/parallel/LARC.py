@@ -59,8 +59,9 @@ class LARC:
                 loss = closure()
         interop.settle(self.optim)
         with interop.without_casts(), torch.no_grad():
+            weights = interop.master_params(self.optim)  # ZeRO's groups have no masters
             for group in self.param_groups:
-                self._rescale(group)
+                self._rescale(group, [next(weights) for _ in group["params"]])
         decays = [(group, group["weight_decay"]) for group in self.param_groups if "weight_decay" in group]
         try:
             for group, _ in decays:
@@ -71,8 +72,8 @@ class LARC:
                 group["weight_decay"] = decay
         return loss
 
-    def _rescale(self, group: dict[str, Any]) -> None:
-        params = [param for param in group["params"] if param.grad is not None]
+    def _rescale(self, group: dict[str, Any], weights: list[Tensor]) -> None:
+        params = [param for param in weights if param.grad is not None]
         if not params:
             return
         grads, decay = [_dense(param) for param in params], group.get("weight_decay", 0)

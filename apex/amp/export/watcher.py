@@ -28,6 +28,7 @@ from apex.amp.export.overflow import Example
 from apex.amp.export.snapshots import ModuleStates, TrainingFlags
 from apex.amp.export.trace import Trace, is_given_a_model, running_tracer
 from apex.amp.state import listed, process, thread
+from apex.amp.training import sharding
 
 _WRITES_IF_GIVEN = ("out", "inplace", "max_norm")
 _VIEW_PROPERTIES = tuple(getattr(Tensor, name).__get__ for name in ("T", "mT", "H", "mH", "real", "imag"))
@@ -143,6 +144,8 @@ class Watcher(TorchFunctionMode):
             self.listen_for_tracers(False)
             with self._switching():
                 trace = self._trace = Trace(frame, self._report)
+                for model in trace.roots:
+                    sharding.refuse_export(model)
                 wrappers.complete_frozen_modules(trace.roots, self._block)
                 if (call := trace.call_on_real_tensors()) is not None:
                     self._examples[call[0]] = Example(*call)

@@ -106,12 +106,26 @@ def check_model(model: nn.Module, properties: Properties, kept: Collection[nn.Mo
             "FSDP2 has run this model, and keeps the dtypes that it saw. Call amp.initialize after "
             "fully_shard and before the first forward pass."
         )
+    if any(_torch_private.is_dtensor(param) and param.is_meta for param in model.parameters()):
+        raise RuntimeError(
+            "The sharded weights are on the meta device, so there is nothing to make masters from. Call "
+            "model.to_empty(), and initialise or load the weights, before amp.initialize."
+        )
     exempt = {param for module in kept for param in module.parameters()}
     if stuck := cast_with_their_group(model, exempt | _batch_norm_weights(model, properties)) & exempt:
         name = next(name for name, param in model.named_parameters() if param in stuck)
         raise RuntimeError(
             f"keep_fp32: FSDP2 has {name} in a group with weights that are cast, and a group has one dtype. "
             "Call fully_shard on each module that is to stay in float32, before its parent."
+        )
+
+
+def refuse_export(model: nn.Module) -> None:
+    if _fsdp2_groups_in(model) or any(map(_torch_private.is_flattened, model.parameters())):
+        raise RuntimeError(
+            "A model that FSDP has sharded cannot be exported. Gather its weights on all ranks with "
+            "get_model_state_dict(model, options=StateDictOptions(full_state_dict=True)), load them into a "
+            "model that is not sharded, and export that."
         )
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from apex import kernels
-from apex._torch_private import local_shard
+from apex._torch_private import is_dtensor, local_shard
 from apex.kernels import shards
 
 
@@ -50,6 +50,8 @@ def gradient_values(params: Iterable[Tensor]) -> list[Tensor]:
                 param.grad = grad.coalesce()
                 grad = param.grad.values()
             values.append(grad)
+        elif is_dtensor(param) and param.requires_grad:  # other ranks may have one, and wait for this norm
+            values.append(torch.zeros_like(param))
     return values
 
 

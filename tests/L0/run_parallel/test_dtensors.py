@@ -113,8 +113,11 @@ def test_clipping(rank, order):
     plain, sharded = twins(mesh := mesh_of(2))
     give_gradients(plain, sharded, mesh)
     sharded[4].grad = DTensor.from_local(plain[4].grad * (3 * rank - 1), mesh, [Partial()])
+    _, idle = twins(mesh)
+    idle[0].grad = torch.ones_like(idle[0]) if rank else None
     with AsNccl() as collectives:
-        norm = clip_grad_norm_(sharded[:4], 1e9, order)
+        norm = clip_grad_norm_([*sharded[:4], idle[0]], 1e9, order)
+    collectives.assert_ranks_agree()
     assert len(collectives.issued) == 1 and type(norm) is torch.Tensor
     torch.testing.assert_close(
         clip_grad_norm_(sharded, 0.5, order), nn.utils.clip_grad_norm_(plain, 0.5, order)

@@ -13,7 +13,8 @@ from L0.run_parallel.ranks import LOOPBACK, TESTS
 from apex.parallel import multiproc
 
 
-def test_the_example_under_torchrun(tmp_path):
+@pytest.mark.parametrize("example", ["distributed.py", "sharded.py"])
+def test_the_example_under_torchrun(tmp_path, example):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
@@ -22,7 +23,7 @@ def test_the_example_under_torchrun(tmp_path):
             sys.executable,
             *launcher,
             f"--master-port={port}",
-            TESTS.parent / "examples/distributed.py",
+            TESTS.parent / "examples" / example,
             "--onnx=m.onnx",
         ],
         cwd=tmp_path,

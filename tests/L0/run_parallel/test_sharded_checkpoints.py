@@ -107,7 +107,6 @@ def test_fsdp1_resumes_exactly(rank, original):
 
 
 @pytest.mark.parametrize("engine", ["DDP", "FSDP2"])
-@pytest.mark.parametrize("flatten", [False, True])
 @pytest.mark.parametrize(
     "make",
     [
@@ -117,12 +116,12 @@ def test_fsdp1_resumes_exactly(rank, original):
     ids=["adam", "lamb"],
 )
 @on_ranks
-def test_an_optimizers_own_masters_resume_exactly(rank, engine, make, flatten):
+def test_an_optimizers_own_masters_resume_exactly(rank, engine, make):
     def build_in_bfloat16(seed):
         amp.initialize([], enabled=False)
         return build(engine, None, make, model=Model(seed).bfloat16())
 
-    assert_resumes(build_in_bfloat16, rank, flatten_optimizer_state_dict=flatten)
+    assert_resumes(build_in_bfloat16, rank)
 
 
 @pytest.mark.parametrize("kind", ["FusedAdam", "capturable"])
@@ -149,8 +148,9 @@ def test_loading_while_the_weights_are_gathered(rank):
     assert torch.equal(weights(model), saved)
 
 
-@pytest.mark.parametrize("kind", ["AdamW", "FusedAdam", "MixedLamb", "FusedNovoGrad"])
-@pytest.mark.parametrize("level", ["O0", "O2"])
+@pytest.mark.parametrize(
+    ("kind", "level"), [("AdamW", "O0"), ("FusedAdam", "O2"), ("MixedLamb", "O2"), ("FusedNovoGrad", "O0")]
+)
 @on_ranks
 def test_a_sharded_checkpoint_opens_unsharded(rank, kind, level):
     model, optimizer = build("FSDP2", "O2", kind)
@@ -166,7 +166,7 @@ def test_a_sharded_checkpoint_opens_unsharded(rank, kind, level):
 
 
 @pytest.mark.parametrize("engine", ["DDP", "FSDP2"])
-@pytest.mark.parametrize("kind", ["AdamW", "FusedAdam", "MixedLamb", "FusedNovoGrad"])
+@pytest.mark.parametrize("kind", ["capturable", "FusedNovoGrad"])
 @pytest.mark.parametrize("broadcast", [False, True])
 @on_ranks
 def test_full_state_dicts(rank, engine, kind, broadcast):

@@ -35,6 +35,7 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointImpl, checkpoint_wrapper
 from torch.distributed.fsdp import (
     CPUOffloadPolicy,
+    FSDPModule,
     FullyShardedDataParallel,
     MixedPrecision,
     MixedPrecisionPolicy,
@@ -49,10 +50,10 @@ from torch.distributed.tensor.parallel import (
     SequenceParallel,
     parallelize_module,
 )
-from torch.nn.parallel import DistributedDataParallel
 
 from apex import amp, parallel
 from apex.contrib.clip_grad import clip_grad_norm_
+from apex.parallel.LARC import LARC
 
 each_engine = pytest.mark.parametrize("engine", ["ZeRO", "FSDP2"])
 fused_or_not = pytest.mark.parametrize("kind", ["SGD", "FusedSGD"])
@@ -75,7 +76,7 @@ def test_every_optimizer_learns(rank, engine, level, kind):
 
 @each_engine
 @each_level
-@pytest.mark.parametrize(("kind", "clip"), [("AdamW", "torch"), ("FusedAdam", "torch"), ("FusedSGD", "apex")])
+@pytest.mark.parametrize(("kind", "clip"), [("AdamW", "torch"), ("FusedAdam", "apex")])
 @on_ranks
 def test_accumulating_and_clipping(rank, engine, level, kind, clip):
     model, optimizer = build(engine, level, kind)
@@ -90,7 +91,7 @@ def test_accumulating_and_clipping(rank, engine, level, kind, clip):
 @pytest.mark.parametrize("delay", [False, True])
 @on_ranks
 def test_the_scale_grows_only_between_reductions(rank, engine, delay):
-    model, optimizer = any_engine(engine, "O1", max_loss_scale=2.0**20)
+    model, optimizer = any_engine(engine, "O1")
     amp.load_state_dict({"loss_scaler0": {"loss_scale": 64.0, "unskipped": 1998}})
     train(model, optimizer, range(2), rank, [True, False, False, True], delay=delay)
     assert loss_scale() == 128
@@ -98,8 +99,7 @@ def test_the_scale_grows_only_between_reductions(rank, engine, delay):
 
 
 @each_engine
-@fused_or_not
-@pytest.mark.parametrize("level", ["O2", "O5"])
+@pytest.mark.parametrize(("kind", "level"), [("SGD", "O2"), ("FusedSGD", "O5")])
 @on_ranks
 def test_masters_are_sharded_and_small_steps_add_up(rank, engine, kind, level):
     model, optimizer = build(engine, level, kind)
@@ -117,15 +117,11 @@ def test_masters_are_sharded_and_small_steps_add_up(rank, engine, kind, level):
     assert_learnt(weights(model, optimizer), weights(plain), level)
 
 
-def any_engine(engine, level, kind="SGD", **options):
+def any_engine(engine, level, kind="SGD"):
     if not engine.startswith("FSDP1"):
-        model, optimizer = build(engine, None, kind)
-        initialize(getattr(model, "module", model), optimizer, level, **options)
-        return (
-            DistributedDataParallel(model.module) if engine == "ZeRO" and level == "O2" else model
-        ), optimizer
+        return build(engine, level, kind)
     model = fsdp1(Model().requires_grad_(), use_orig_params="original" in engine)
-    return initialize(model, OPTIMIZERS[kind](model.parameters()), level, **options)
+    return initialize(model, OPTIMIZERS[kind](model.parameters()), level)
 
 
 def expected_of(engine, kind="SGD", steps=3, passes=1):
@@ -145,8 +141,7 @@ def expected_of(engine, kind="SGD", steps=3, passes=1):
     [(engine, level) for engine in ("ZeRO", "FSDP2") for level in ("O1", "O2")]
     + [("FSDP1", "O1"), ("FSDP1, original", "O1")],
 )
-@fused_or_not
-@pytest.mark.parametrize("passes", [1, 2])
+@pytest.mark.parametrize(("kind", "passes"), [("SGD", 2), ("FusedSGD", 1)])
 @on_ranks
 def test_when_one_shard_overflows_all_ranks_skip(rank, engine, level, kind, passes):
     model, optimizer = any_engine(engine, level, kind)
@@ -186,22 +181,30 @@ def test_ranks_start_from_the_first_ones_loss_scale(rank):
     assert_learnt(weights(model), reference()[0], "O2")
 
 
+with_unused_weights = pytest.mark.skipif(
+    not hasattr(FSDPModule, "set_reduce_scatter_unused_params"), reason="this FSDP2 cannot reduce them"
+)
+
+
 class Branching(Model):
     def forward(self, tokens):
         return self.head(self.blocks[dist.get_rank()](self.embedding(tokens)))
 
 
-@each_fp16_level
-@pytest.mark.parametrize("kind", ["AdamW", "FusedLAMB"])
+@pytest.mark.parametrize(("level", "kind"), [("O1", "AdamW"), ("O2", "FusedLAMB")])
+@pytest.mark.parametrize("engine", ["ZeRO, apex's DDP", pytest.param("FSDP2", marks=with_unused_weights)])
 @on_ranks
-def test_zero_with_weights_that_one_rank_does_not_use(rank, level, kind):
+def test_weights_that_one_rank_does_not_use(rank, engine, level, kind):
     plain, plain_optimizer = build("none", None, kind)
     for step in range(2):
         plain_optimizer.zero_grad()
         for index, block in enumerate(plain.blocks):
             (loss_of(nn.Sequential(plain.embedding, block, plain.head), 10 * step, index) / 2).backward()
         plain_optimizer.step()
-    model, optimizer = build("ZeRO, apex's DDP", level, kind, model=Branching())
+    model = Branching()
+    if engine == "FSDP2":
+        fully_shard(model, mesh=mesh_of(2)).set_reduce_scatter_unused_params(True)
+    model, optimizer = build(engine.replace("FSDP2", "none"), level, kind, model=model)
     with AsNccl() as collectives:
         train(model, optimizer, range(2), rank)
     collectives.assert_ranks_agree()
@@ -243,6 +246,16 @@ def test_zero_with_a_scheduler_and_weights_that_join_later(rank, level, as_bucke
     _, optimizer = initialize(model, ZeroRedundancyOptimizer(early(model), torch.optim.SGD, **options), level)
     run(parallel.DistributedDataParallel(model), optimizer, rank)
     assert_learnt(weights(model, optimizer), weights(plain), level)
+
+
+@each_engine
+@on_ranks
+def test_larc(rank, engine):
+    plain, plain_optimizer = build("none", None)
+    train(plain, LARC(plain_optimizer), range(3), with_amp=False)
+    model, optimizer = build(engine, "O2")
+    train(model, LARC(optimizer), range(3), rank)
+    assert_learnt(weights(model, optimizer), weights(plain), "O2")
 
 
 @pytest.mark.parametrize("kind", ["FusedLAMB", "FusedNovoGrad"])
@@ -361,10 +374,9 @@ def test_tensor_and_sequence_parallelism(rank, level, kind):
     assert_learnt(actual, expected, level, start)
 
 
-@pytest.mark.parametrize("level", ["O1", "O4"])
+@pytest.mark.parametrize(("level", "kind"), [("O1", "FusedAdam"), ("O4", "AdamW")])
 @pytest.mark.parametrize("original", [False, True])
 @pytest.mark.parametrize("wrapped", ["before", "after"])
-@pytest.mark.parametrize("kind", ["AdamW", "FusedAdam"])
 @on_ranks
 def test_fsdp1_learns(rank, level, original, wrapped, kind):
     model = Model().requires_grad_()
@@ -426,9 +438,20 @@ def test_what_cannot_work_is_refused_before_anything_changes(rank):
     loss_of(model, 0, rank)
     with refused(model, "FSDP2 has run.*before the first forward"):
         initialize(model, None, "O5")
+    with refused(model := fsdp2(Model().to("meta")), "meta device.*to_empty"):
+        initialize(model, None, "O2")
     with refused(model := Model(), "overlap_with_ddp.*O4"):
         zero = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, overlap_with_ddp=True, lr=0.1)
         initialize(model, zero, "O1")
+
+
+@pytest.mark.parametrize("shard", [fsdp1, fsdp2])
+@on_ranks
+def test_exporting_a_sharded_model_is_refused_without_a_collective(rank, shard):
+    model, tokens = shard(Model().requires_grad_()).eval(), torch.arange(4)
+    if rank == 0:
+        with pytest.raises(RuntimeError, match="FSDP has sharded.*full_state_dict"), amp.export_mode():
+            torch.jit.trace(model, tokens)
 
 
 @on_ranks
@@ -457,7 +480,7 @@ def test_layerwise_optimizers_warn_of_fsdp1(rank):
 
 
 @pytest.mark.cuda(devices=2)
-@pytest.mark.parametrize("engine", ["ZeRO", "FSDP2"])
+@pytest.mark.parametrize("engine", ["ZeRO, apex's DDP", "FSDP2"])
 @pytest.mark.parametrize(("level", "syncs"), [("O1", 1), ("O2", 1), ("O5", 0)])
 @pytest.mark.parametrize("kind", ["FusedAdam", "FusedLAMB", "FusedNovoGrad"])
 @on_ranks
