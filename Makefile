@@ -31,7 +31,7 @@ test-cpu-torch: $(CPU_VENV)/test.stamp
 # The same wheel on the oldest torch that apex supports. Not in CI, since it is another download of several GB.
 test-oldest-torch: $(OLDEST_VENV)/test.stamp
 	$(PYTEST_ENV) $(OLDEST_VENV)/bin/pytest $(PYTEST_FLAGS) tests/L0/amp_export tests/L0/amp_onnx tests/L0/run_amp \
-		tests/L0/run_package/test_torch_private.py
+		tests/L0/run_parallel tests/L0/run_package/test_torch_private.py
 
 # See docs/gpu-testing.md. PARTS="build tests" runs only those.
 gpu-report: $(VENV)/report.stamp

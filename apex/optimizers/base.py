@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,7 +18,6 @@ from apex.kernels.updates import Averaging, Weights
 from apex.optimizers import checkpoints
 from apex.optimizers import masters as master_weights
 from apex.optimizers.masters import Master
-from apex.optimizers.partition import set_partition
 from apex.optimizers.watching import master_of
 
 Group = dict[str, Any]
@@ -188,40 +186,6 @@ class FusedOptimizer(torch.optim.Optimizer):
             torch.autograd.graph.increment_version(batch.params + batch.copies)
             for tensors, local in [(tensors, shards.local(tensors, batch.params)) for tensors in lists]:
                 tensors[:] = local
-
-
-class LayerwiseOptimizer(FusedOptimizer):
-    """Its update needs the norms of whole tensors, of which this rank may hold a part, or only some."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        if (zero := _torch_private.zero_being_built()) is not None:
-            set_partition(self, zero)
-        if any(_torch_private.is_flattened(p) for group in self.param_groups for p in group["params"]):
-            warnings.warn(
-                f"{type(self).__name__} takes the norm of each tensor, but FSDP1 gives it flat pieces of "
-                "tensors, so its steps will differ from those of an unsharded run. Shard with FSDP2 "
-                "(fully_shard), or use FusedAdam.",
-                stacklevel=3,
-            )
-
-    def _whole_norms(
-        self, batches: list[Batch], norms: list[Tensor], order: float = 2, shape: tuple[int, ...] = ()
-    ) -> list[Tensor]:
-        """Each batch's, as [*shape, tensors]. With DTensors one more entry has those without a batch here."""
-        params = [param for group in self.param_groups for param in group["params"]]
-        if not shards.are_in(params):
-            return norms
-        owners = [[id(owner) for owner in batch.owners] for batch in batches]
-        local = {
-            k: n for ks, ns in zip(owners, norms, strict=True) for k, n in zip(ks, ns.unbind(-1), strict=True)
-        }
-        # All ranks send all tensors' norms, whichever of them have gradients.
-        nothing = torch.zeros(shape, device=params[0].device)
-        joined = shards.whole_norms([local.get(id(param), nothing) for param in params], params, order)
-        whole = dict(zip(map(id, params), joined, strict=True))
-        idle = [key for key in whole if key not in local]
-        return [torch.stack([whole[key] for key in keys], dim=-1) for keys in (*owners, idle) if keys]
 
 
 def _check_hyperparameters(group: Group) -> None:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from apex import kernels
 from apex.kernels import updates
 from apex.multi_tensor_apply import optimizer_ops
+from apex.optimizers import whole_norms
 from apex.optimizers.base import Batch, Closure, Group, State, averaging_of, refuse_amsgrad
 from apex.optimizers.on_device import OnDeviceOptimizer
 
@@ -76,6 +76,8 @@ class FusedAdam(OnDeviceOptimizer):
         self.master_weights = master_weights
         device = next((param.device for group in self.param_groups for param in group["params"]), None)
         self._dummy_overflow_buf = torch.zeros(1, dtype=torch.int32, device=device)
+        if any(group.get("max_grad_norm") for group in self.param_groups):
+            whole_norms.prepare(self)
 
     @property
     def param_groups_master(self) -> list[Group]:
@@ -106,27 +108,17 @@ class FusedAdam(OnDeviceOptimizer):
         return state.get("step")
 
     def _update(self, batches: list[Batch]) -> None:
-        for group in self.param_groups:
-            self._count_group_step(group, [batch for batch in batches if batch.group is group])
-        clips = {id(g): self._clip_factor(g, batches) for g in self.param_groups if g.get("max_grad_norm")}
-        for batch in batches:
-            group, (m, v) = batch.group, batch.buffers
-            averaging = averaging_of(group, batch.states[0].get("step"))
+        unscale_grads = getattr(self, "grad_scale", None) is not None
+        for index, group in enumerate(self.param_groups):
+            of_group = [batch for batch in batches if batch.group is group]
+            self._count_group_step(group, of_group)
+            all_weights = list(map(self._scaled_weights, of_group))
+            if limit := group.get("max_grad_norm"):
+                all_weights = whole_norms.clip(self, slice(index, index + 1), of_group, all_weights, limit)
             decay = updates.Decay.of(group["weight_decay"], bool(self.adam_w_mode))
-            unscale_grads = getattr(self, "grad_scale", None) is not None
-            weights = self._scaled_weights(batch)
-            if (clip := clips.get(id(group))) is not None:
-                weights = weights._replace(grad_scale=updates.beside(weights.grad_scale, clip) * clip)
-            updates.adam(weights, m, v, group["lr"], averaging, decay, unscale_grads)
-
-    def _clip_factor(self, group: Group, batches: list[Batch]) -> Any:
-        of_group = [self._scaled_weights(batch) for batch in batches if batch.group is group]
-        norms = [kernels.l2_norms(weights.grads, weights.grad_scale) for weights in of_group]
-        return (
-            updates.clip_factor(kernels.total_norm(torch.cat(norms)), group["max_grad_norm"])
-            if norms
-            else None
-        )
+            for batch, weights in zip(of_group, all_weights, strict=True):
+                (m, v), averaging = batch.buffers, averaging_of(group, batch.states[0].get("step"))
+                updates.adam(weights, m, v, group["lr"], averaging, decay, unscale_grads)
 
     def _count_group_step(self, group: Group, batches: list[Batch]) -> None:
         step = group.get("step", 0)

@@ -2,24 +2,15 @@ from __future__ import annotations
 
 import functools
 
-import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from apex import kernels
 from apex.kernels import updates
-from apex.optimizers.base import (
-    Batch,
-    FusedOptimizer,
-    Group,
-    LayerwiseOptimizer,
-    averaging_of,
-    refuse_amsgrad,
-)
-from apex.optimizers.partition import partition_of
+from apex.optimizers import whole_norms
+from apex.optimizers.base import Batch, FusedOptimizer, Group, averaging_of, refuse_amsgrad
 
 
-class LambRule(LayerwiseOptimizer):
+class LambRule(FusedOptimizer):
     """The update of both LAMB optimizers."""
 
     _state_keys = ("exp_avg", "exp_avg_sq")
@@ -27,14 +18,8 @@ class LambRule(LayerwiseOptimizer):
     use_nvlamb: bool
 
     def _apply_lamb(self, batches: list[Batch], all_weights: list[updates.Weights]) -> None:
-        if (limit := self.defaults["max_grad_norm"]) and (
-            norms := self._gradient_norms(batches, all_weights)
-        ):
-            total = kernels.total_norm(torch.cat([part.to(norms[0].device) for part in norms]))
-            clip = updates.clip_factor(total, limit)
-            all_weights = [
-                w._replace(grad_scale=updates.beside(w.grad_scale, total) * clip) for w in all_weights
-            ]
+        if limit := self.defaults["max_grad_norm"]:
+            all_weights = whole_norms.clip(self, slice(None), batches, all_weights, limit)
         rescaled, norms, steps = [], [], []
         for batch, weights in zip(batches, all_weights, strict=True):
             group, (m, v) = batch.group, batch.buffers
@@ -45,14 +30,9 @@ class LambRule(LayerwiseOptimizer):
                 steps.append(functools.partial(updates.lamb_step, weights, m, v, group["lr"], *rule))
             else:  # without the trust ratio, LAMB is Adam
                 updates.adam(weights, m, v, group["lr"], *rule)
-        for step, whole in zip(steps, self._whole_norms(rescaled, norms, shape=(2,)), strict=False):
+        norms = whole_norms.join(self.param_groups, rescaled, norms, rows=(2,))
+        for step, whole in zip(steps, norms, strict=False):
             step(whole)
-
-    def _gradient_norms(self, batches: list[Batch], all_weights: list[updates.Weights]) -> list[Tensor]:
-        norms = self._whole_norms(batches, [kernels.l2_norms(w.grads, w.grad_scale) for w in all_weights])
-        if (partition := partition_of(self)) is not None:
-            norms += partition.gradient_norms_of_others(self)
-        return norms
 
 
 class FusedLAMB(LambRule):
@@ -90,6 +70,7 @@ class FusedLAMB(LambRule):
         self.adam_w_mode = int(adam_w_mode)
         self.set_grad_none = set_grad_none
         self.use_nvlamb = use_nvlamb
+        whole_norms.prepare(self)
 
     def _update(self, batches: list[Batch]) -> None:
         self._count_steps()

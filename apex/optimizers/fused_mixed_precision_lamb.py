@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from apex.optimizers import whole_norms
 from apex.optimizers.base import Batch, Closure, Group, refuse_amsgrad
 from apex.optimizers.fused_lamb import LambRule
 from apex.optimizers.on_device import OnDeviceOptimizer
@@ -60,6 +61,7 @@ class FusedMixedPrecisionLamb(LambRule, OnDeviceOptimizer):
         self.adam_w_mode = int(adam_w_mode)
         self.use_nvlamb = use_nvlamb
         self.reduced_precision_dtype = reduced_precision_dtype
+        whole_norms.prepare(self)
 
     @property
     def param_groups_full_precision(self) -> list[Group]:

@@ -7,11 +7,12 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from apex.kernels import updates
-from apex.optimizers.base import Batch, Group, LayerwiseOptimizer, State, averaging_of, refuse_amsgrad
+from apex.optimizers import whole_norms
+from apex.optimizers.base import Batch, FusedOptimizer, Group, State, averaging_of, refuse_amsgrad
 from apex.optimizers.partition import partition_of
 
 
-class FusedNovoGrad(LayerwiseOptimizer):
+class FusedNovoGrad(FusedOptimizer):
     """NovoGrad: momentum on gradients, divided by a running average of each tensor's gradient norm.
 
     A group keeps those averages in "exp_avg_sq": a vector for its 16-bit parameters and one for the others.
@@ -19,7 +20,7 @@ class FusedNovoGrad(LayerwiseOptimizer):
     """
 
     _state_keys = ("exp_avg",)
-    _options = (*LayerwiseOptimizer._options, "moment_mode")
+    _options = (*FusedOptimizer._options, "moment_mode")
 
     def __init__(
         self,
@@ -48,6 +49,7 @@ class FusedNovoGrad(LayerwiseOptimizer):
         super().__init__(params, defaults)
         self.moment_mode = 0 if reg_inside_moment else 1
         self.set_grad_none = set_grad_none
+        whole_norms.prepare(self)
 
     def _update(self, batches: list[Batch]) -> None:
         running: dict[Tensor, Tensor] = {}
@@ -90,7 +92,8 @@ class FusedNovoGrad(LayerwiseOptimizer):
         for norm_type in sorted({group["norm_type"] for group in self.param_groups}):
             alike = [batch for batch in batches if batch.group["norm_type"] == norm_type]
             norms = [updates.gradient_norms(batch.weights, norm_type) for batch in alike]
-            pairs += zip(alike, self._whole_norms(alike, norms, norm_type or math.inf), strict=False)
+            norms = whole_norms.join(self.param_groups, alike, norms, norm_type or math.inf)
+            pairs += zip(alike, norms, strict=False)
         return pairs
 
     def _adopt_group(self, group: Group, states: list[State]) -> None:

@@ -5,7 +5,6 @@ That inner optimizer gets the masters. ZeRO keeps the model's weights, and broad
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -32,26 +31,26 @@ class Borrowed(Master):
 
 class Partition:
     def __init__(self, zero: Any) -> None:
-        self.zero = weakref.proxy(zero)
+        self.zero = zero
         self.masters: dict[Tensor, Master] = {}  # by model weight
 
-    def weights(self) -> list[Tensor]:
+    def weights(self, span: slice = slice(None)) -> list[Tensor]:
         """Of all ranks, in the order that all share. Their gradients are the unscaled ones."""
-        params = (param for group in self.zero.param_groups for param in group["params"])
+        params = (param for group in self.zero.param_groups[span] for param in group["params"])
         return [master.weight if (master := self.masters.get(param)) else param for param in params]
 
-    def gradient_norms_of_others(self, inner: Optimizer) -> list[Tensor]:
+    def gradient_norms_of_others(self, inner: Optimizer, span: slice) -> list[Tensor]:
         """Every rank has every gradient, so a norm of them all needs no collective."""
         by_factor: dict[float, list[Tensor]] = {}
-        for weight in self._others(inner):
+        for weight in self._others(inner, span):
             grad, factor = ((master := master_of(weight)) and master.scaled_grad) or (weight.grad, 1.0)
             if grad is not None:
                 by_factor.setdefault(factor, []).append(grad)
         return [kernels.l2_norms(grads, factor) for factor, grads in by_factor.items()]
 
-    def _others(self, inner: Optimizer) -> list[Tensor]:
+    def _others(self, inner: Optimizer, span: slice = slice(None)) -> list[Tensor]:
         own = {id(weight) for group in inner.param_groups for weight in group["params"]}
-        return [weight for weight in self.weights() if id(weight) not in own]
+        return [weight for weight in self.weights(span) if id(weight) not in own]
 
     def follow_masters(self, inner: Optimizer) -> list[Master]:
         """After the inner optimizer has got masters, or a saved state. Returns those newly borrowed."""

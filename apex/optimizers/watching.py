@@ -35,19 +35,10 @@ _NEED_NO_VALUES = frozenset((
     "is_complex", "is_floating_point", "requires_grad_", "register_hook",
     "empty_like", "zeros_like", "ones_like",
 ))  # fmt: skip
-_HAND_OUT_MEMORY = frozenset(
-    (
-        "__set__",
-        "set_",
-        "numpy",
-        "__array__",
-        "__dlpack__",
-        "data_ptr",
-        "storage",
-        "untyped_storage",
-        "to_local",
-    )
-)
+_HAND_OUT_MEMORY = frozenset((
+    "__set__", "set_", "numpy", "__array__", "__dlpack__", "data_ptr", "storage", "untyped_storage",
+    "to_local",
+))  # fmt: skip
 
 
 class Tied:

@@ -15,7 +15,7 @@ from apex.amp.casting.policy import follow_devices
 from apex.amp.scaler import LossScaler
 from apex.amp.state import listed, process
 from apex.amp.training import ranks, sharding
-from apex.amp.training.stash import Stash, find_stash
+from apex.amp.training.stash import Stash, find_stash, wrapped_optimizers
 
 
 @contextlib.contextmanager
@@ -139,7 +139,8 @@ def _finish(
 
 def master_params(optimizer: Any) -> Iterator[Tensor]:
     """The tensors that the optimizer updates: clip these, since their gradients are the unscaled ones."""
-    if (stash := find_stash(optimizer)) is not None and stash.partition is not None:
+    stash = find_stash(optimizer)
+    if stash and stash.partition and stash.partition.zero in wrapped_optimizers(optimizer):
         yield from stash.weights()
         return
     for group in optimizer.param_groups:

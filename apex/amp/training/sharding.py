@@ -157,32 +157,34 @@ def _show_edits(model: nn.Module, _: Any) -> None:
 
 def check_optimizer(optimizer: Any, properties: Properties) -> None:
     is_untouched = properties.loss_scale == 1.0 and properties.cast_model_type not in HALF_DTYPES
-    if _torch_private.is_zero(optimizer) and not (is_untouched or _has_inner_optimizer(optimizer)):
+    if _torch_private.is_zero(optimizer) and not (is_untouched or _inner_of(optimizer)):
         raise RuntimeError(
             "ZeroRedundancyOptimizer with overlap_with_ddp=True steps during the backward pass, where "
             "gradients are scaled and masters unknown. Leave that option out, or use opt_level O4."
         )
 
 
-def _has_inner_optimizer(zero: Any) -> bool:
-    return isinstance(getattr(zero, "optim", None), torch.optim.Optimizer)
+def _inner_of(zero: Any) -> Any:
+    """ZeRO's own optimizer, from inside any LARC. With `overlap_with_ddp` there is none."""
+    inner = getattr(zero, "optim", None)
+    return inner if inner is None or isinstance(inner, torch.optim.Optimizer) else _inner_of(inner)
 
 
 def stepping_optimizer(zero: Any) -> Any:
     """Of ZeRO, the inner one, which amp takes over: a skipped step then still has ZeRO's broadcasts."""
-    if not (_torch_private.is_zero(zero) and _has_inner_optimizer(zero)):
+    if not (_torch_private.is_zero(zero) and (inner := _inner_of(zero))):
         return zero
     _torch_private.rebuild_buckets(zero)
     if "zero_grad" not in vars(zero):
-        set_partition(zero.optim, zero)
-        zero.optim.register_state_dict_post_hook(save_masters)
+        set_partition(inner, zero)
+        inner.register_state_dict_post_hook(save_masters)
         zero.register_load_state_dict_post_hook(_take_loaded_state)
         zero.zero_grad = functools.partial(_zero_all_grads, zero)
-    return zero.optim
+    return inner
 
 
 def _take_loaded_state(zero: Any) -> None:
-    if (stash := vars(zero.optim).get("_amp_stash")) is not None:
+    if (stash := vars(_inner_of(zero)).get("_amp_stash")) is not None:
         with _torch_private.without_function_modes():
             stash.adopt(is_first=True)
 

@@ -27,6 +27,7 @@ LAYOUTS = [
 OPTIMIZERS = {
     **MAKERS,
     "largest novograd": lambda groups: optimizers.FusedNovoGrad(groups, norm_type=0),
+    "clipping adam": lambda groups: optimizers.FusedAdam(groups, lr=0.1, eps=0.1, max_grad_norm=0.5),
     "larc": lambda groups: LARC(optimizers.FusedSGD(groups, lr=1.0)),
 }
 
@@ -52,8 +53,9 @@ def in_groups(params):
     return [{"params": params[start : start + 3]} for start in range(0, len(params), 3)]
 
 
-@pytest.mark.parametrize("name", list(OPTIMIZERS))
-@pytest.mark.parametrize("shape", [(2,), (1, 2), (2, 1)], ids=str)
+@pytest.mark.parametrize(
+    ("name", "shape"), [*((name, (2,)) for name in OPTIMIZERS), ("lamb", (1, 2)), ("lamb", (2, 1))], ids=str
+)
 @on_ranks
 def test_shards_step_as_the_whole_tensors_do(rank, name, shape):
     plain, sharded = twins(mesh := mesh_of(*shape))

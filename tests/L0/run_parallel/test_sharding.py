@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 
 import gpu
 import pytest
@@ -258,7 +259,23 @@ def test_larc(rank, engine):
     assert_learnt(weights(model, optimizer), weights(plain), "O2")
 
 
-@pytest.mark.parametrize("kind", ["FusedLAMB", "FusedNovoGrad"])
+def larc_of_sgd(groups, **options):
+    return LARC(torch.optim.SGD(groups, **options))
+
+
+@on_ranks
+def test_larc_inside_zero(rank):
+    make = functools.partial(larc_of_sgd, lr=0.1)
+    plain, plain_optimizer = build("none", None, make)
+    train(plain, plain_optimizer, range(3), with_amp=False)
+    model, optimizer = build("ZeRO", "O2", make)
+    train(model, optimizer, range(3), rank)
+    assert_learnt(weights(model, optimizer), weights(plain), "O2")
+
+
+@pytest.mark.parametrize(
+    "kind", ["FusedLAMB", "FusedNovoGrad", functools.partial(OPTIMIZERS["FusedAdam"], max_grad_norm=0.05)]
+)
 @on_ranks
 def test_zero_without_amp(rank, kind):
     model, optimizer = build("ZeRO", None, kind)
