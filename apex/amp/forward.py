@@ -18,18 +18,18 @@ from apex import _torch_private
 from apex._nested import cast_floats, map_nested, tensors_in
 from apex._tracing import is_capturing_graph, is_exporting, is_symbolic_tracing, is_tracing
 from apex.amp import wrap
+from apex.amp.averages import AverageWatch
 from apex.amp.casting import decorators, placement, replicas, table
 from apex.amp.casting import policy as policies
 from apex.amp.casting.policy import Policy
 from apex.amp.levels import HALF_DTYPES, Properties
-from apex.amp.model import brings_float32, masters_in, state_dict_hook, warn_of_averages, when_restored
+from apex.amp.model import brings_float32, masters_in, state_dict_hook, when_restored
 from apex.amp.state import process, thread
 from apex.amp.training import ranks, sharding
 from apex.optimizers import masters as master_weights
 from apex.optimizers.masters import Master
 
 _MODULES_IN_A_LARGE_PART = 5
-_CALLS_THAT_LOOK_FOR_AVERAGES = frozenset(4**power for power in range(8))
 
 
 class Forward:
@@ -131,12 +131,13 @@ class ModelForward(Forward):
     masters: Sequence[Master] = ()
     own_policy: Policy | None = None  # for a 16-bit model into whose activations float32 can come
     keeps_modules = False
-    calls = 0
+    has_run = broadcast_early = False
 
     def __init__(self, module: nn.Module, properties: Properties, output_dtype: torch.dtype | None) -> None:
         super().__init__(module)
         self.properties = properties
         self.output_dtype = output_dtype
+        self.averages = AverageWatch()
         self.had_cast_weights = any(p.dtype is properties.cast_model_type for p in module.parameters())
         if (dtype := properties.cast_model_type) in HALF_DTYPES:
             self.masters = masters_in(module)
@@ -153,8 +154,7 @@ class ModelForward(Forward):
         when_restored(self.module, self._find_masters)
 
     def _find_masters(self, module: nn.Module) -> None:
-        self.masters, self.calls = masters_in(module), 0
-        vars(self).pop("_amp_said", None)
+        self.masters, self.averages, self.has_run = masters_in(module), AverageWatch(), False
         if not process.rules:
             table.read_lists()
         if self.own_policy is not None:  # this machine may have other devices
@@ -162,6 +162,21 @@ class ModelForward(Forward):
         for part in module.modules():  # in format 1 the hooks did not know their modules
             if (hook := state_dict_hook(part)) is not None:
                 hook.attach(part)
+
+    def replicate(self) -> nn.Module:
+        """The weights have been broadcast by now, without what has been written to a state dict."""
+        self.broadcast_early |= any(master.seen is not None for master in self.masters)
+        master_weights.show_edits(self.masters)
+        replica = super().replicate()
+        vars(replica)["_amp_is_behind"] = self.broadcast_early
+        return replica
+
+    def _catch_up_replica(self, replica: nn.Module) -> None:
+        self.broadcast_early = False
+        if vars(replica).pop("_amp_is_behind", False):
+            for original, copied in zip(self.module.modules(), replica.modules(), strict=False):
+                for name, weight in original.named_parameters(recurse=False):
+                    getattr(copied, name).data.copy_(weight.data)
 
     def scriptable(self) -> nn.Module:
         """TorchScript's compiler records no casts, so it gets a twin whose buffers are 16-bit too."""
@@ -184,7 +199,16 @@ class ModelForward(Forward):
 
     def _run_eager(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         tracing, own_policy = is_tracing(), self.own_policy
-        if self.masters and not (tracing or thread.in_replica):
+        if not (self.has_run or tracing):
+            self.has_run = True
+            for part in module.modules():  # any of them may have been moved
+                policies.follow_devices(part)
+        if tracing:
+            with _torch_private.unobserved():
+                master_weights.show_edits(self.masters)
+        elif module is not self.module:
+            self._catch_up_replica(module)
+        elif self.masters:
             own_policy = self._catch_up_with_masters() or own_policy
         if own_policy is not None or policies.configured_policy() is not None:
             wrap.install()  # and it stays, for the loss that this thread computes next
@@ -210,11 +234,9 @@ class ModelForward(Forward):
         """Returns the policy that the model needs if `p.data` has been pointed at a float32 tensor."""
         masters, dtype = self.masters, self.properties.cast_model_type
         master_weights.show_edits(masters)
-        self.calls += 1
         with _torch_private.without_function_modes():
-            if self.calls in _CALLS_THAT_LOOK_FOR_AVERAGES and not is_capturing_graph():
-                copies = [master for master in masters if master.is_copy and not master.is_parked]
-                warn_of_averages(self.module, masters, set(master_weights.edited_in_model(copies)))
+            if not is_capturing_graph():
+                self.averages.before_call(masters)
             if torch.is_grad_enabled():  # the coming backward pass would add to the scaled gradients
                 for master in masters:
                     if master.scaled_grad is not None:

@@ -87,6 +87,8 @@ def initialize(
 
     if not (new_models or new_optimizers) and _same_limits(scalers, properties):
         scalers = process.loss_scalers  # a notebook cell run again
+    elif optimizers is None and (loss_scale, num_losses) == (None, 1) and listed(process.optimizers):
+        scalers = getattr(process, "loss_scalers", scalers)  # a teacher must not change its student's
     _end_policy()
     process.opt_properties, process.loss_scalers, process.verbosity = properties, scalers, verbosity
     _collect_dead_models(model_list)

@@ -13,13 +13,12 @@ from torch import Tensor, nn
 
 from apex import _torch_private
 from apex._tracing import is_tracing
+from apex.amp.averages import AverageWatch
 from apex.amp.levels import HALF_DTYPES, Properties
-from apex.amp.state import listed, process, warn, warn_once
+from apex.amp.state import listed, process, warn
 from apex.amp.training import sharding
 from apex.optimizers import masters as master_weights
 from apex.optimizers.masters import Master
-
-_WRITES_OF_AN_AVERAGE = 16
 
 
 def own_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -28,12 +27,8 @@ def own_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
     return ((name, t) for name, t in itertools.chain(*(slot.items() for slot in slots)) if t is not None)
 
 
-def convert_module(module: nn.Module, dtype: torch.dtype) -> None:
-    """Cast a module's own floating parameters, gradients and buffers. The tensors keep their identity."""
-    _convert(module, dtype, [tensor for _, tensor in own_tensors(module)])
-
-
-def _convert(module: nn.Module, dtype: torch.dtype, tensors: Iterable[Tensor]) -> None:
+def convert(module: nn.Module, dtype: torch.dtype, tensors: Iterable[Tensor]) -> None:
+    """Cast these tensors of the module, with their gradients. They keep their identity."""
     for tensor in tensors:
         if tensor.is_floating_point() and tensor.dtype is not dtype:
             grad = tensor.grad if tensor.is_leaf else None
@@ -44,15 +39,7 @@ def _convert(module: nn.Module, dtype: torch.dtype, tensors: Iterable[Tensor]) -
         module.flatten_parameters()
 
 
-def convert_network(network: nn.Module, dtype: torch.dtype) -> nn.Module:
-    """Cast every module but the affine batch norms, in place."""
-    for module in network.modules():
-        if not _is_affine_batch_norm(module):
-            convert_module(module, dtype)
-    return network
-
-
-def _is_affine_batch_norm(module: nn.Module) -> bool:
+def is_affine_batch_norm(module: nn.Module) -> bool:
     return isinstance(module, _torch_private.BatchNorm) and module.affine
 
 
@@ -63,21 +50,25 @@ def cast_model(model: nn.Module, properties: Properties, kept: Collection[nn.Mod
     has_masters = bool(properties.master_weights) and dtype in HALF_DTYPES
     exempt = {tensor for module in kept for _, tensor in own_tensors(module)}
     masters = {m.param: m for other in (*listed(process.models), model) for m in masters_in(other)}
+    with_cast_buffers = (
+        torch.jit.ScriptModule,
+        () if properties.keep_batchnorm_fp32 else _torch_private.BatchNorm,
+    )
     in_cast_groups = sharding.prepare_cast(model, properties, exempt)
     for module in model.modules():
         tensors = [tensor for _, tensor in own_tensors(module) if tensor not in exempt]
-        if properties.keep_batchnorm_fp32 and _is_affine_batch_norm(module):
+        if properties.keep_batchnorm_fp32 and is_affine_batch_norm(module):
             tensors = [tensor for tensor in tensors if tensor in in_cast_groups]
-        elif has_masters and not isinstance(module, (torch.jit.ScriptModule, _torch_private.BatchNorm)):
+        elif has_masters and not isinstance(module, with_cast_buffers):
             buffers = set(module.buffers(recurse=False))
-            _convert(module, torch.float32, [t for t in buffers if t.dtype is torch.float64])
+            convert(module, torch.float32, [t for t in buffers if t.dtype is torch.float64])
             tensors = [tensor for tensor in tensors if tensor not in buffers]
         for param in module.parameters(recurse=False) if has_masters else ():
             is_wide = param.is_floating_point() and param.dtype is not dtype and param.itemsize > 2
             if is_wide and any(param is tensor for tensor in tensors):
                 masters[param] = Master(param, param)
-        _convert(module, dtype, tensors)
-        _convert(module, torch.float32, [tensor for _, tensor in own_tensors(module) if tensor in exempt])
+        convert(module, dtype, tensors)
+        convert(module, torch.float32, [tensor for _, tensor in own_tensors(module) if tensor in exempt])
         if dtype in HALF_DTYPES and (hook := state_dict_hook(module) or O2StateDictHook()):
             hook.masters.update({t: masters[t] for _, t in own_tensors(module) if t in masters})
             hook.attach(module)
@@ -213,8 +204,8 @@ class O2StateDictHook:
             parts = (part for _, part in module.named_modules(remove_duplicate=False))
             hooks = list(filter(None, map(state_dict_hook, parts)))
             masters = masters_in(module)
-            edited_before = [master for master in masters if master.displaced is not None]
-            warn_of_averages(module, masters, master_weights.hand_out(masters), edited_before)
+            watch = getattr(vars(module).get("_amp_forward"), "averages", None) or AverageWatch()
+            watch.check(masters, master_weights.hand_out(masters))
             for hook in hooks:
                 hook.prepared = 0
             for hook in hooks:
@@ -248,25 +239,3 @@ class O2StateDictHook:
                     )
                 # Under ZeRO a model is saved without other ranks' masters, which the optimizer's state has.
                 master_weights.load(master, entry, may_be_rounded=master.is_partitioned)
-
-
-def warn_of_averages(
-    model: nn.Module,
-    masters: Iterable[Master],
-    edited: Collection[Master],
-    edited_before: Collection[Master] = (),
-) -> None:
-    """Small updates of a 16-bit weight that no optimizer of amp's updates have nowhere to add up."""
-    repeated = set(edited) & set(edited_before)
-    for master in masters:
-        if not master.is_bound and (
-            master in repeated
-            or (master.is_copy and master in edited)
-            or _torch_private.version(master.param) - master.version_at_load > _WRITES_OF_AN_AVERAGE
-        ):
-            return warn_once(
-                vars(model).get("_amp_forward", master),
-                "16-bit weights that no optimizer of amp's updates are being edited in place. If they hold a "
-                "moving average (EMA), it stalls: small updates are rounded away. Average the tensors of "
-                "state_dict(), which are float32, or make the averaged model before amp.initialize.",
-            )

@@ -10,8 +10,7 @@ from torch import Tensor, nn
 
 from apex._nested import cast_floats
 from apex._torch_private import BatchNorm
-from apex.amp.model import convert_module as convert_module
-from apex.amp.model import convert_network as convert_network
+from apex.amp.model import convert, is_affine_batch_norm, own_tensors
 
 clip_grad_norm = torch.nn.utils.clip_grad_norm_
 
@@ -23,6 +22,19 @@ class tofp16(nn.Module):
         if torch.jit.is_scripting():
             return input.half() if input.is_floating_point() else input
         return cast_floats(input, torch.float16)
+
+
+def convert_module(module: nn.Module, dtype: torch.dtype) -> None:
+    """Cast a module's own floating parameters, gradients and buffers. The tensors keep their identity."""
+    convert(module, dtype, [tensor for _, tensor in own_tensors(module)])
+
+
+def convert_network(network: nn.Module, dtype: torch.dtype) -> nn.Module:
+    """Cast every module but the affine batch norms, in place."""
+    for module in network.modules():
+        if not is_affine_batch_norm(module):
+            convert_module(module, dtype)
+    return network
 
 
 def BN_convert_float(module: nn.Module) -> nn.Module:

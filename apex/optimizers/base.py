@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
@@ -119,13 +120,16 @@ class FusedOptimizer(torch.optim.Optimizer):
                 [(p, master_of(p) or (own.get(p) if own else None)) for p in g["params"]]
                 for g in self.param_groups
             ]
-            masters = [master for row in rows for _, master in row if master and not master.is_stepping]
-            master_weights.before_fused_update(masters)
-            batches = [b for g, row in zip(self.param_groups, rows, strict=True) for b in self._sort(g, row)]
-            for batch in batches:
-                self._fill_buffers(batch)
-            self._update(batches)
-            master_weights.after_fused_update(masters)
+            masters = [master for row in rows for _, master in row if master and not master.stepping_thread]
+            with master_weights.lock if masters else contextlib.nullcontext():
+                master_weights.before_fused_update(masters)
+                batches = [
+                    b for g, row in zip(self.param_groups, rows, strict=True) for b in self._sort(g, row)
+                ]
+                for batch in batches:
+                    self._fill_buffers(batch)
+                self._update(batches)
+                master_weights.after_fused_update(masters)
         for batch in batches:
             if batch.is_new:
                 for owner, state in zip(batch.owners, batch.states, strict=True):
@@ -145,7 +149,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             param, copy, scaled = owner, None, None
             if master is not None:
                 param, scaled = master.weight, master.scaled_grad
-                copy = None if master.is_stepping else master.param
+                copy = None if master.stepping_thread else master.param
             grad, inv_scale = scaled or (owner.grad, 1.0)
             if grad is None:
                 continue

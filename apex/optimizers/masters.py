@@ -9,6 +9,7 @@ compared with a snapshot instead.
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -20,6 +21,8 @@ from apex._torch_private import local_shard
 from apex._tracing import is_capturing_graph
 
 SAVED_MASTER = "master_weight"  # in an optimizer's state dict, beside a parameter's other state
+# A thread that only reads a weight also brings its two copies in line, which must not cross an update.
+lock = threading.RLock()
 
 
 class Master:
@@ -29,7 +32,7 @@ class Master:
     is_parked = False  # kept in host memory while nobody looks at it
     is_partitioned = False  # only one rank has it, under ZeRO
     is_borrowed = False  # and that is another rank
-    is_stepping = False  # the optimizer is writing `weight`, which is the truth for now
+    stepping_thread = 0  # in which an optimizer is writing `weight`, the truth for now
     seen: Tensor | None = None  # `weight` as last rounded, while others can write to it unseen
     displaced: Tensor | None = None  # `weight` before an edit of the model that may yet be undone
     scaled_grad: tuple[Tensor, float] | None = None  # the gradient as values and a factor, until it is read
@@ -52,7 +55,7 @@ class Master:
 @contextlib.contextmanager
 def unwatched() -> Iterator[None]:
     """For our own work on weights, which no mode or subclass is to see."""
-    with _torch_private.without_function_modes(), torch.inference_mode(False), torch.no_grad():
+    with lock, _torch_private.without_function_modes(), torch.inference_mode(False), torch.no_grad():
         yield
 
 
@@ -105,11 +108,11 @@ def park(masters: Sequence[Master]) -> None:
 
 def show_edits(masters: Sequence[Master]) -> None:
     """Show the model what has been written to memory that `expose` handed out."""
-    exposed = [master for master in masters if master.seen is not None and not master.is_stepping]
+    exposed = [master for master in masters if master.seen is not None]
     if not exposed or is_capturing_graph():  # a replay would write to snapshots that are gone
         return
     with unwatched():
-        follow_model(exposed)
+        follow_model(exposed := [master for master in exposed if not master.stepping_thread])
         snapshots = {master: seen for master in exposed if (seen := master.seen) is not None}
         exposed = list(snapshots)
         kernels.show_edits(_unversioned(_params(exposed)), _weights(exposed), list(snapshots.values()))
@@ -135,8 +138,8 @@ def expose(masters: Sequence[Master]) -> None:
 
 def take_edits(masters: Sequence[Master]) -> None:
     """Bring the model's edits into the masters. Elements that were not edited keep their low bits."""
-    show_edits(masters)
     with unwatched():
+        show_edits(masters)
         follow_model(masters)
         for master in masters:
             if master.displaced is not None:
@@ -177,8 +180,8 @@ after_fused_update = _renew_snapshots
 
 def edited_in_model(masters: Sequence[Master]) -> list[Master]:
     """Those that the model differs from, for one host sync."""
-    show_edits(masters)
     with unwatched():
+        show_edits(masters := [master for master in masters if not master.stepping_thread])
         follow_model(masters)
         params = _params(masters)
         differences = [torch.empty_like(param) for param in params]
@@ -191,15 +194,14 @@ def edited_in_model(masters: Sequence[Master]) -> list[Master]:
 def hand_out(masters: Sequence[Master]) -> list[Master]:
     """Get masters ready to stand in a state dict, where EMA code writes to them. Returns the edited ones."""
     masters = [master for master in masters if not master.param.is_meta]
-    resting = [master for master in masters if not master.is_stepping]
-    edited = edited_in_model(resting)
     with unwatched():
+        edited = edited_in_model(masters)
         # An average that is swapped in for a checkpoint will be swapped out again.
         earlier = [(m, local_shard(m.weight).clone()) for m in edited if m.displaced is None]
-        take_edits(resting)
+        take_edits([master for master in masters if not master.stepping_thread])
         for master, values in earlier:
             master.displaced = values
-    expose(masters)
+        expose(masters)
     return edited
 
 
@@ -210,7 +212,7 @@ def current_values(master: Master) -> Tensor:
         if master.weight.shape != master.param.shape:
             return master.param.detach().float()
         values = master.weight.detach().to(master.param.device, copy=True)
-        if not master.is_stepping:
+        if not master.stepping_thread:
             kernels.take_edits(_params([master]), [local_shard(values)])
         return values
 

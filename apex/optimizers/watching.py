@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -68,7 +69,7 @@ def _ordinary(tensor: Any) -> Tensor:
 def _mixed(base: Any, mixin: Any) -> type:
     mixed = type(base)(base.__name__, (mixin, base), {"base": base})
     if issubclass(mixin, _Watched) and _torch_private.is_dtensor(base):  # this method is no torch function
-        mixed.to_local = lambda *args, **kwargs: _call_in_step(base.to_local, args, kwargs)
+        mixed.to_local = lambda *args, **kwargs: _call_watched(base.to_local, args, kwargs)
     if issubclass(mixin, MasterWeight):
         _torch_private.allow_foreach(mixed)
     return mixed
@@ -112,7 +113,10 @@ class MasterWeight(Tied):
     @property
     def grad(self: Any) -> Tensor | None:
         with without_subclass_overrides():
-            if (master := master_of(self)) is not None and master.scaled_grad is not None:
+            master = master_of(self)
+            if master is not None and master.noted_grad is not None and master.param.grad is None:
+                self.grad = master.noted_grad = None  # the script has dropped the model's
+            elif master is not None and master.scaled_grad is not None:
                 values, factor = master.scaled_grad
                 with master_weights.unwatched():
                     unscaled = torch.empty_like(self, dtype=torch.float32)
@@ -122,9 +126,11 @@ class MasterWeight(Tied):
 
     @grad.setter
     def grad(self: Any, value: Tensor | None) -> None:
-        if (master := master_of(self)) is not None:
-            master.scaled_grad = None
         with without_subclass_overrides():
+            if (master := master_of(self)) is not None:
+                master.scaled_grad = None
+                if value is not None and master.param.grad is None:  # it owes nothing to the model's
+                    master.noted_grad = None
             _stored_grad.__set__(self, value)
 
 
@@ -141,7 +147,7 @@ class _Watched(Tied):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _call_in_step(func, args, kwargs or {})
+        return _call_watched(func, args, kwargs or {})
 
 
 class _WatchedMaster(_Watched, MasterWeight):
@@ -153,33 +159,38 @@ class _WatchedModel(_Watched):
 
 
 @never_compiled
-def _call_in_step(func: Any, args: Any, kwargs: Any) -> Any:
+def _call_watched(func: Any, args: Any, kwargs: Any) -> Any:
     name = getattr(func, "__name__", "")
     with without_subclass_overrides():
         if func in _FREEZING and (master := master_of(args[0])) is not None:
             func(master.param, *args[1:], **kwargs)
         if name in _NEED_NO_VALUES and func not in _VALUE_PROPERTIES:
             return func(*args, **kwargs)
-        watched: list[tuple[Any, Master]] = [
-            (tensor, master)
-            for tensor in tensors_in((*args, *kwargs.values()))
-            if isinstance(tensor, _Watched)
-            and (master := tensor._amp_master()) is not None
-            and master.is_stepping == isinstance(tensor, _WatchedModel)
-        ]
-        masters = list(dict.fromkeys(master for _, master in watched))
-        resting, stepping = ([m for m in masters if m.is_stepping == flag] for flag in (False, True))
-        _pass_on(to_master=resting, to_model=stepping)
-        result = func(*args, **kwargs)
-        if name != "__get__":
-            for master in resting:
-                if master.weight.shape != master.param.shape:
-                    master.param.data = master.weight.detach().to(master.param.dtype)
-            _pass_on(to_master=stepping, to_model=resting)
-        if name in _HAND_OUT_MEMORY:
-            master_weights.expose(resting)
-        _watch_aliases(result, watched)
-        return result
+        with master_weights.lock:
+            return _call_in_line(func, name, args, kwargs)
+
+
+def _call_in_line(func: Any, name: str, args: Any, kwargs: Any) -> Any:
+    watched: list[tuple[Any, Master]] = [
+        (tensor, master)
+        for tensor in tensors_in((*args, *kwargs.values()))
+        if isinstance(tensor, _Watched)
+        and (master := tensor._amp_master()) is not None
+        and master.stepping_thread == (threading.get_ident() if isinstance(tensor, _WatchedModel) else 0)
+    ]
+    masters = list(dict.fromkeys(master for _, master in watched))
+    resting, stepping = ([m for m in masters if bool(m.stepping_thread) == flag] for flag in (False, True))
+    _pass_on(to_master=resting, to_model=stepping)
+    result = func(*args, **kwargs)
+    if name != "__get__":
+        for master in resting:
+            if master.weight.shape != master.param.shape:
+                master.param.data = master.weight.detach().to(master.param.dtype)
+        _pass_on(to_master=stepping, to_model=resting)
+    if name in _HAND_OUT_MEMORY:
+        master_weights.expose(resting)
+    _watch_aliases(result, watched)
+    return result
 
 
 def _pass_on(to_master: list[Master], to_model: list[Master]) -> None:
@@ -226,7 +237,7 @@ def replace_by_master(optimizer: Any, params: list[Tensor], index: int, master: 
 @contextlib.contextmanager
 def stepping(masters: Sequence[Master]) -> Iterator[None]:
     """Around a step that knows nothing of masters, and may write to them by any means."""
-    masters = [master for master in masters if not (master.is_stepping or master.is_borrowed)]
+    masters = [master for master in masters if not (master.stepping_thread or master.is_borrowed)]
     _start(masters)
     try:
         yield
@@ -237,7 +248,7 @@ def stepping(masters: Sequence[Master]) -> Iterator[None]:
 @contextlib.contextmanager
 def paused(masters: Sequence[Master]) -> Iterator[None]:
     """Around a closure, which runs the model on the weights that the optimizer is trying."""
-    masters = [master for master in masters if master.is_stepping]
+    masters = [master for master in masters if master.stepping_thread]
     _finish(masters)
     try:
         yield
@@ -246,22 +257,22 @@ def paused(masters: Sequence[Master]) -> Iterator[None]:
 
 
 def _start(masters: Sequence[Master]) -> None:
-    _pass_on(to_master=list(masters), to_model=[])
-    for master in masters:
-        master.is_stepping, master.displaced = True, None
-        tie(master.weight, MasterWeight, master)
-        tie(master.param, _WatchedModel, master)
+    if masters:
+        with master_weights.lock:
+            master_weights.take_edits(masters)
+            for master in masters:
+                master.stepping_thread, master.displaced = threading.get_ident(), None
+                tie(master.weight, MasterWeight, master)
+                tie(master.param, _WatchedModel, master)
 
 
 def _finish(masters: Sequence[Master]) -> None:
-    if not masters:
-        return
-    for master in masters:
-        untie(master.param)
-    try:
-        master_weights.write_to_model(masters)
-        master_weights.expose([m for m in masters if m.seen is None and master_weights.has_alias(m)])
-    finally:
-        for master in masters:
-            tie(master.weight, _WatchedMaster, master)
-            master.is_stepping = False
+    if masters:
+        with master_weights.lock:
+            for master in masters:
+                untie(master.param)
+                tie(master.weight, _WatchedMaster, master)
+                master.stepping_thread = 0
+            with master_weights.unwatched():
+                master_weights.write_to_model(masters)
+                master_weights.expose([m for m in masters if m.seen is None and master_weights.has_alias(m)])

@@ -37,7 +37,7 @@ class Example:
                 expected, overflowed_anyway = self._run()
         except Exception:  # a tracer takes more than an eager call does: meta tensors, say
             return None
-        culprits = [module for module in overflowed if module not in overflowed_anyway]
+        culprits = [module for module, op in overflowed if (module, op) not in overflowed_anyway]
         if not culprits or all(map(_agree, outputs, expected)):
             return None
         name = next((name for name, module in self.model.named_modules() if module is culprits[0]), "")
@@ -48,22 +48,23 @@ class Example:
             "module to export_mode(keep_fp32=[...]), or use amp.export_onnx, which finds such layers itself."
         )
 
-    def _run(self) -> tuple[list[Tensor], list[nn.Module]]:
-        """The outputs, and the modules that gave inf or NaN, in the order in which they finished."""
-        verdicts: list[tuple[nn.Module, Tensor]] = []
+    def _run(self) -> tuple[list[Tensor], dict[tuple[nn.Module, str], None]]:
+        """The outputs, and in order the ops that gave inf or NaN, each with its module."""
+        verdicts: list[tuple[tuple[nn.Module, str], Tensor]] = []
 
-        def observe(module: nn.Module, output: Any) -> None:
+        def observe(module: nn.Module, op: str, result: Any) -> None:
             with without_function_modes():
-                verdicts.extend((module, tensor.isfinite().all()) for tensor in _floats_in(output))
+                floats = (tensor for tensor in _tensors_in(result) if tensor.is_floating_point())
+                verdicts.extend(((module, op), tensor.isfinite().all()) for tensor in floats)
 
         with self._as_it_was_traced():
             thread.export.observer = observe
             try:
                 args, kwargs = map_nested(self.arguments, Tensor.clone)
-                outputs = [tensor.clone() for tensor in _floats_in(self.model(*args, **kwargs))]
+                outputs = [tensor.clone() for tensor in _tensors_in(self.model(*args, **kwargs))]
             finally:
                 thread.export.observer = None
-        return outputs, list(dict.fromkeys(module for module, is_finite in verdicts if not is_finite))
+        return outputs, dict.fromkeys(place for place, is_finite in verdicts if not is_finite)
 
     @contextlib.contextmanager
     def _as_it_was_traced(self) -> Iterator[None]:
@@ -85,15 +86,17 @@ class Example:
                 yield
 
 
-def _floats_in(value: Any) -> list[Tensor]:
+def _tensors_in(value: Any) -> list[Tensor]:
     found: list[Tensor] = []
     map_nested(value, lambda tensor: (found.append(tensor), tensor)[1])  # type: ignore[func-returns-value]
-    return [t for t in found if t.is_floating_point() and t.layout is torch.strided and t.numel()]
+    return [t for t in found if t.layout is torch.strided and t.numel()]
 
 
 def _agree(actual: Tensor, expected: Tensor) -> bool:
     if actual.shape != expected.shape:
         return False
+    if not expected.is_floating_point():  # labels or a mask
+        return bool((actual != expected).float().mean() <= _HARMLESS_ERROR)
     finite = expected.isfinite()
     error = (actual.float() - expected).where(finite, 0).abs().max()
     return bool(error <= _HARMLESS_ERROR * expected.where(finite, 0).abs().max())

@@ -19,6 +19,8 @@ from apex._tracing import is_exporting
 from apex.amp.casting.callsite import is_relay
 from apex.amp.export.captured import CapturedTensor, Namer
 from apex.amp.export.snapshots import ModuleStates, RandomState
+from apex.amp.model import masters_in
+from apex.optimizers.masters import show_edits
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _APEX = os.path.dirname(_torch_private.__file__) + os.sep
@@ -71,6 +73,7 @@ class Trace:
         with unobserved():
             self._random, self._latest_random = RandomState(), RandomState()
             self._traced, owners = _modules_given_to(frame)
+            show_edits([master for root in (*self._traced, *owners) for master in masters_in(root)])
         self.roots = [*self._traced, *owners]
         for module in self.roots:
             self.save(module)

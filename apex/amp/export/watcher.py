@@ -51,7 +51,7 @@ class Watcher(TorchFunctionMode):
         self.listeners: list[Listener] = []
         self.flags = TrainingFlags()
         self.shares_random_state = False  # another thread has run a model, and its draws are not ours to undo
-        self.observer: Callable[[nn.Module, Any], None] | None = None
+        self.observer: Callable[[nn.Module, str, Any], None] | None = None  # of each result, outside a trace
         self.written: ModuleStates | None = None  # what wants to hear of writes, outside a trace
         self._block = block
         self._trace: Trace | None = None
@@ -74,7 +74,10 @@ class Watcher(TorchFunctionMode):
                     listener.trained = True
             if self.written is not None:
                 _before_writes(self.written, name, args, kwargs)
-            return call_from(frame, func, args, kwargs)
+            result = call_from(frame, func, args, kwargs)
+            if self.observer is not None and self._calls and "empty" not in name:
+                self.observer(self._calls[-1][0], name, result)
+            return result
 
         if not is_exporting():
             if torch.jit.is_tracing():
@@ -208,8 +211,8 @@ class Watcher(TorchFunctionMode):
     def after_module(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         if self._calls and self._calls[-1][0] is module:
             self._calls.pop()[1].close()
-        if self.observer is not None:
-            self.observer(module, output)
+        if self.observer is not None and isinstance(module, torch.jit.ScriptModule):
+            self.observer(module, "forward", output)
         if (trace := self._current_trace()) is None:
             return
         if torch.jit.is_tracing():

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from apex import kernels
 from apex._nested import tensors_in
-from apex._torch_private import local_shard, version, without_subclass_overrides
-from apex._tracing import never_compiled
+from apex._torch_private import local_shard, shares_memory, version, without_subclass_overrides
+from apex._tracing import is_capturing_graph, never_compiled
 from apex.amp.state import warn_once
 from apex.optimizers.masters import Master
 from apex.optimizers.watching import Tied, tie, untie
@@ -47,12 +47,22 @@ def _call_on_grads(func: Any, args: Any, kwargs: Any) -> Any:
             or getattr(func, "__module__", "") == torch.distributed.all_reduce.__module__
         ):
             torch.autograd.graph.increment_version(grads)
-        return args[0].detach() if func == _data.__get__ else func(*args, **kwargs)
+        result = args[0].detach() if func == _data.__get__ else func(*args, **kwargs)
+        is_alias = grads and type(result) is Tensor and shares_memory(result, grads[0])
+        if is_alias and (master := grads[0]._amp_master()) is not None:
+            tie(result, _WatchedGrad, master)
+        return result
 
 
 def note(master: Master, grad: Tensor) -> None:
     master.noted_grad = weakref.ref(grad), version(grad)
     tie(grad, _WatchedGrad, master)
+
+
+def note_zeroed(masters: Sequence[Master]) -> None:
+    for master in masters:
+        grad = master.param.grad
+        master.noted_grad = None if grad is None else (weakref.ref(grad), version(grad))
 
 
 def release(masters: Sequence[Master]) -> None:
@@ -103,3 +113,16 @@ def follow_edits(masters: Sequence[Master], stash: object) -> None:
 def any_unseen(masters: Sequence[Master]) -> bool:
     """Whether the model has gradients that no master has taken in."""
     return bool(_non_zero([m for m in masters if m.param.grad is not None and _is_new(m, m.param.grad)]))
+
+
+def warn_of_lost(masters: Sequence[Master], stash: object) -> None:
+    """Before a pass, which replaces the model's gradients. Those that were zeroed in place are old ones."""
+    holders = [(m, grad) for m in masters if (grad := m.param.grad) is not None]
+    foreign = [m for m, grad in holders if m.noted_grad is None or m.noted_grad[0]() is not grad]
+    if foreign and not is_capturing_graph() and _non_zero(foreign):
+        warn_once(
+            stash,
+            "The model has gradients from a backward pass that scale_loss did not see for this optimizer. "
+            "They never reach amp.master_params(optimizer), and are dropped. Run every backward pass inside "
+            "scale_loss, or clear the gradients first.",
+        )

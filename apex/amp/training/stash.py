@@ -42,7 +42,7 @@ class Stash:
         self.is_replayed = False  # they come from a CUDA graph, which writes them again in each replay
         self.captured_grads: list[Tensor] = []  # a graph may write to them for as long as it lives
         self.skip_message: str | None = None
-        self.is_defused = False  # the gradients that overflowed have been zeroed
+        self.is_defused = False  # the gradients that overflowed have been cleared
         self.holds_unreduced = False  # gradients of passes under DDP's `no_sync`
         self.unreduced_by: LossScaler | None = None  # their scaler, while it is owed an overflow check
         self.synced_ddps: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -115,6 +115,7 @@ class Stash:
         if self.open_pass is not None:
             return False
         if self.is_defused:
+            self._warn_of_unskipped_update()
             self.report_skip()
         self.adopt()
         plain, masters = self.split()
@@ -125,6 +126,7 @@ class Stash:
         if is_capturing_graph():
             self.captured_grads += [param.grad for param in self.model_weights() if param.grad is not None]
         model_grads.follow_edits(masters, self)
+        model_grads.warn_of_lost(masters, self)
         if self.partition is not None:
             self.partition.follow_model()
         # FSDP1 adds to gradients of its own, of which these are views. One overflow must count just once.

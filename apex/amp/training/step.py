@@ -25,7 +25,7 @@ from apex.amp.training import model_grads
 from apex.amp.training.stash import Stash, find_stash
 from apex.optimizers import watching
 from apex.optimizers.base import FusedOptimizer
-from apex.optimizers.masters import show_edits, write_to_model
+from apex.optimizers.masters import follow_model, show_edits, write_to_model
 from apex.optimizers.partition import load_masters
 
 _CLOSURE_RETRIES = 40  # enough halvings to reach the floor from any scale
@@ -87,17 +87,13 @@ def step(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         if closure is not None:
             closure = _Closure(closure, stash, mode)
             args, kwargs = _with_closure(closure, args, kwargs)
-        # Our own steps pass each edit on as they go.
-        is_ours = isinstance(optimizer, FusedOptimizer) and type(optimizer).step.__module__.startswith(
-            "apex.opt"
-        )
         try:
             if stash.skip_message is not None:
                 result = closure and closure.evaluate()
                 if closure is not None:  # the step may be what clears the gradients
                     optimizer.zero_grad()
             else:
-                with contextlib.nullcontext() if is_ours else _stepping(optimizer, stash):
+                with _stepping(optimizer, stash):
                     result = original(*args, **kwargs)
         except _ClosureOverflow as overflow:
             result = overflow.loss
@@ -116,10 +112,15 @@ def step(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
 @contextlib.contextmanager
 def _stepping(optimizer: Optimizer, stash: Stash) -> Iterator[None]:
     """The masters are the optimizer's between its hooks, which see the weights as any other code does."""
+    # Our own steps pass each edit on as they go.
+    is_ours = isinstance(optimizer, FusedOptimizer) and type(optimizer).step.__module__.startswith("apex.opt")
     with contextlib.ExitStack() as hooks, contextlib.ExitStack() as body:
 
-        def start(*_: Any) -> None:
-            body.enter_context(watching.stepping(stash.masters))
+        def start(*from_hook: Any) -> None:
+            if from_hook:
+                _settle(stash, needs_gradients=False)
+            if not is_ours:
+                body.enter_context(watching.stepping(stash.masters))
 
         if stash.masters and _torch_private.runs_step_hooks(optimizer):
             hooks.enter_context(optimizer.register_step_pre_hook(start))
@@ -157,7 +158,13 @@ def _other_step(name: str, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
             stash.is_defused = True
             with without_function_modes():
                 _zero([weight.grad for weight in stash.weights()])
-    return _original(optimizer, name)(*args, **kwargs)
+    earlier, thread.step_frame = thread.step_frame, sys._getframe()
+    try:
+        if (closure := _closure_in(args, kwargs)) is not None:
+            args, kwargs = _with_closure(functools.partial(_with_casts, closure), args, kwargs)
+        return _original(optimizer, name)(*args, **kwargs)
+    finally:
+        thread.step_frame = earlier
 
 
 def _zero(grads: list[Any]) -> None:
@@ -255,6 +262,7 @@ def zero_grad(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
     stash: Stash = optimizer._amp_stash
     with placement.lifted(), _torch_private.without_subclass_overrides():
         stash.open_pass = stash.unreduced_by = None
+        stash.is_defused = stash.skip_message is not None  # the script may be skipping this batch itself
         masters, set_to_none = stash.masters, args[0] if args else kwargs.get("set_to_none", True)
         model_grads.release(masters)
         if set_to_none or not stash.is_replayed:
@@ -262,13 +270,12 @@ def zero_grad(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
             for master in masters:
                 if master.has_grad:
                     master.weight.grad = None
-        for master in masters:
-            master.noted_grad = None
         if set_to_none:
             for master in masters:
-                master.param.grad = None
+                master.param.grad = master.noted_grad = None
         else:
             _zero([master.param.grad for master in masters])
+            model_grads.note_zeroed(masters)
         return _original(optimizer, "zero_grad")(*args, **kwargs)
 
 
@@ -286,6 +293,7 @@ def load_state_dict(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
 def _lazy_init(optimizer: Any) -> None:
     with without_function_modes():
         optimizer._amp_stash.adopt()
+        follow_model(optimizer._amp_stash.masters)
 
 
 def _prepare_amp_backward(optimizer: Any) -> None:

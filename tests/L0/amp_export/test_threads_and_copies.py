@@ -202,3 +202,29 @@ def test_infinities_that_do_no_harm_are_not(tracer):
             kept = tracer(model, batch(0))
     assert masked(batch(1)).isinf().any()
     assert_matches(kept(batch(1)), model(batch(1)))
+
+
+class Labels(nn.Linear):
+    def forward(self, x):
+        return (super().forward(x) * 3e4 * 3e4).argmax(1)
+
+
+class RootMeanSquare(nn.Linear):
+    def forward(self, x):
+        hidden = super().forward(x) * 3e3
+        return hidden * (hidden * hidden).mean(1, keepdim=True).rsqrt()
+
+
+@pytest.mark.parametrize("kind", [Labels, RootMeanSquare])
+def test_an_overflow_that_leaves_the_outputs_finite(kind):
+    with pytest.warns(UserWarning, match=f"overflows.*{kind.__name__}"), amp.export_mode("fp16"):
+        torch.jit.trace(kind(8, 8), batch(0))
+
+
+@any_tracer
+def test_what_was_written_to_a_state_dict_is_exported(tracer):
+    model, _ = set_up("O2", nn.Linear(8, 4, bias=False))
+    with amp.export_mode():
+        model.state_dict()["weight"].fill_(0.5)
+        result = tracer(model, batch(0))
+    assert_matches(result(batch(1)), batch(1).sum(1, keepdim=True).expand(6, 4) / 2, f16)

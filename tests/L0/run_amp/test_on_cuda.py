@@ -309,3 +309,23 @@ def test_disable_casts_reaches_a_gradient_hook():
     x.sum().backward()
     with amp.disable_casts(), pytest.raises(RuntimeError):
         x.sum().backward()
+
+
+@two_devices
+def test_replicas_have_what_was_written_to_a_state_dict():
+    model, _ = set_up("O2", deep(2), device="cuda")
+    for value in model.state_dict().values():
+        value.fill_(0.5)
+    assert_identical(nn.DataParallel(model)(batch(0, "cuda")), model(batch(0, "cuda")))
+
+
+def test_resuming_a_model_that_is_moved_after_initialize():
+    first = set_up("O2", device="cuda")
+    train(*first, [0])
+    model, optimizer = set_up("O2")
+    model.cuda().load_state_dict(first[0].state_dict())
+    optimizer.load_state_dict(copy.deepcopy(first[1].state_dict()))
+    for pair in (first, (model, optimizer)):
+        torch.manual_seed(0)
+        train(*pair, [1])
+    assert_identical(snapshot(model), snapshot(first[0]))

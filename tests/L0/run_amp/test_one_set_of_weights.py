@@ -1,5 +1,6 @@
 """At O2 and O5 a script sees one set of weights, as it does in float32."""
 
+import concurrent.futures
 import copy
 import io
 import math
@@ -476,3 +477,62 @@ def test_recipes_train_as_in_float32(kind, recipe):
         return snapshot(model)
 
     assert_close(run("O2"), run("O0"), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("read", [nn.Module.state_dict, lambda model: [p.norm() for p in model.parameters()]])
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, FusedAdam])
+def test_a_thread_that_only_reads_changes_nothing(kind, read):
+    def run(reads):
+        torch.manual_seed(0)
+        model, optimizer = set_up("O2", nn.Sequential(nn.Linear(8, 256), nn.Linear(256, 256)), kind)
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            training = pool.submit(train, model, optimizer, range(40))
+            while reads and not training.done():
+                read(model)
+        training.result()
+        return snapshot(model)
+
+    assert_identical(run(True), run(False))
+
+
+def test_a_momentum_encoder_that_is_updated_through_data_is_told():
+    model, _ = set_up("O2", nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8).requires_grad_(False)))
+    with pytest.warns(UserWarning, match="EMA"):
+        for _ in range(20):
+            model[1].weight.data = 0.9 * model[1].weight.data + 0.1 * model[0].weight.data
+            model(batch(0))
+
+
+@plain_and_fused
+def test_gradients_that_cannot_count_are_told(kind):
+    model, optimizer = linear(kind)
+    loss_of(model, 0).backward()
+    with pytest.warns(UserWarning, match="dropped"):
+        backward(loss_of(model, 1), optimizer)
+    optimizer.register_step_pre_hook(lambda *_: (model.bias.grad[:2].data.zero_(), None)[1])
+    with pytest.warns(UserWarning, match="changed after"):
+        optimizer.step()
+
+
+@plain_and_fused
+def test_clipping_leaves_out_a_gradient_that_the_script_dropped(kind):
+    model, optimizer = linear(kind)
+    backward(loss_of(model, 0), optimizer)
+    model.weight.grad = None
+    assert [weight.grad is None for weight in amp.master_params(optimizer)] == [True, False]
+
+
+@pytest.mark.parametrize("level", ["O1", "O2"])
+def test_a_script_that_skips_a_batch_itself_loses_no_other(level):
+    model, optimizer = linear(level=level)
+    before = snapshot(model)
+    backward(loss_of(model, 0) * math.nan, optimizer)
+    train(model, optimizer, [0])
+    assert not torch.equal(model.state_dict()["bias"], before["bias"])
+
+
+def test_a_teacher_that_is_initialised_later_leaves_the_loss_scale_alone():
+    student = linear()
+    amp.initialize(nn.Linear(8, 4), opt_level="O3", verbosity=0)
+    train(*student, [0])
+    assert amp.state_dict()["loss_scaler0"] == {"loss_scale": 1024, "unskipped": 1}
