@@ -7,7 +7,7 @@ BUILD_INPUTS := pyproject.toml setup.py build_toolchain.py shims $(shell find cs
 PYTEST_ENV := env -u PYTHONDONTWRITEBYTECODE OMP_NUM_THREADS=1
 PYTEST_FLAGS ?= -q -n auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test lint test-cpu-torch test-sim test-oldest-torch gpu-report
+.PHONY: demo test lint test-cpu-torch test-sim test-oldest-torch gpu-report sweep-casting sweep-export
 
 demo: $(VENV)/demo.stamp
 	$(VENV)/bin/python examples/digits.py
@@ -32,6 +32,14 @@ test-cpu-torch: $(CPU_VENV)/test.stamp
 test-oldest-torch: $(OLDEST_VENV)/test.stamp
 	$(PYTEST_ENV) $(OLDEST_VENV)/bin/pytest $(PYTEST_FLAGS) tests/L0/amp_export tests/L0/amp_onnx tests/L0/run_amp \
 		tests/L0/run_parallel tests/L0/run_package/test_torch_private.py
+
+# torch's OpInfo database, of which `make test` runs a sample. ARGS="cumsum sort" runs only those ops.
+sweep-casting: $(VENV)/test.stamp
+	$(PYTEST_ENV) $(VENV)/bin/python tests/sweeps/casting.py $(ARGS)
+
+sweep-export: $(VENV)/test.stamp
+	$(if $(ARGS),,$(PYTEST_ENV) $(VENV)/bin/pytest -q tests/sweeps/test_architectures.py)
+	$(PYTEST_ENV) PYTHONPATH=tests $(VENV)/bin/python tests/sweeps/export.py $(ARGS)
 
 # See docs/gpu-testing.md. PARTS="build tests" runs only those.
 gpu-report: $(VENV)/report.stamp

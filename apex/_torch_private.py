@@ -579,6 +579,10 @@ UNKNOWN_SCRIPT_MODULE = "not part of the active trace"
 _called_by_graphs: list[Any] = []  # a graph holds a bare pointer to each function that it calls
 
 
+def is_scripted_if_tracing(value: Any) -> bool:
+    return isinstance(value, types.FunctionType) and hasattr(value, "__script_if_tracing_wrapper")
+
+
 def script_forward_as_function(module: Any) -> Callable[..., Any]:
     """`module.forward` as a TorchScript function of its weights, for a tracer that lacks the module."""
     with jit_tracing_paused():

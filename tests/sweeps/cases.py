@@ -18,6 +18,7 @@ import torch
 from more_ops import MORE_OPS
 from torch.testing._internal import common_methods_invocations as opinfo
 from torch.utils import _pytree as pytree
+from tqdm import tqdm
 
 warnings.simplefilter("ignore")
 # OpInfo seeds its random ops and rewinds the generator, which would hide that they are random.
@@ -37,6 +38,7 @@ class Case:
     function: Callable
     arguments: tuple  # args and kwargs
     narrow: tuple[bool, ...] = ()
+    changes_arguments: bool = True
 
     def __str__(self):
         return f"{self.spelling} {self.sample} " + ",".join("16" if n else "32" for n in self.narrow)
@@ -49,15 +51,18 @@ class Case:
     def writes(self):
         return self.spelling.endswith(("_", "="))
 
-    def __call__(self, operands, dtype=torch.float32):
-        """The tensors that the call gives or writes."""
+    def __call__(self, operands, dtype=torch.float32, zero=0):
+        """The tensors that the call gives or writes. A traced `zero` keeps integers from being constants."""
         given = iter(operands)
 
         def place(leaf):
             if leaf is torch.float32 and all(self.narrow[:1]):
                 return dtype
-            leaf = next(given) if _is_operand(leaf) else leaf
-            return leaf.clone() if isinstance(leaf, torch.Tensor) else leaf
+            if _is_operand(leaf):
+                leaf = next(given)
+            elif self.sample in ("integers", "size", "mask") and isinstance(leaf, torch.Tensor):
+                leaf = (leaf + zero).to(leaf.dtype)
+            return leaf.clone() if isinstance(leaf, torch.Tensor) and self.changes_arguments else leaf
 
         args, kwargs = pytree.tree_map(place, self.arguments)
         result = self.function(*args, **kwargs)
@@ -161,6 +166,8 @@ def _samples(op, most):
             yield "scalar", ((x, 1.5), {})
             yield "scalar first", ((1.5, x), {})
             yield "integers", ((x, y.abs().long() + 1), {})
+            yield "size", ((x, torch.tensor(2)), {})  # as a tracer gives it
+            yield "mask", ((x, y == y), {})
 
 
 def _rank(value):
@@ -226,10 +233,12 @@ def chosen_ops(options):
     return list(dict.fromkeys(options.ops + drawn)) or list(OPS)
 
 
-def report(results):
-    """Print the faults as they come. `results` has (op, setting, case, fault or None) for each run."""
+def report(sweep, options):
+    """Print the faults as they come. `sweep` gives (op, setting, case, fault or None) for each run."""
     runs, faults = collections.Counter(), collections.Counter()
-    for op, setting, case, fault in results:
+    for op, setting, case, fault in (
+        r for name in tqdm(chosen_ops(options), disable=None) for r in sweep(name)
+    ):
         runs[op] += 1
         if fault:
             faults[op] += 1

@@ -101,4 +101,4 @@ if __name__ == "__main__":
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--levels", nargs="+", default=list(DTYPES), choices=DTYPES)
     options = parser.parse_args()
-    cases.report(result for name in cases.chosen_ops(options) for result in sweep(name, options))
+    cases.report(lambda name: sweep(name, options), options)

@@ -65,7 +65,7 @@ def in_place(policy: Policy, func: Any, args: Args, kwargs: Kwargs, widen: Rule 
     _, cast, kwargs = widen(policy, func, args, kwargs)
     if cast is args or all(receiver.dtype not in HALF_DTYPES for receiver in tensors_in(args[:1])):
         return func, cast, kwargs
-    return functools.partial(_write_back, func, args[0]), cast, kwargs
+    return functools.partial(write_back, func, args[0]), cast, kwargs
 
 
 def float_in_place(policy: Policy, func: Any, args: Args, kwargs: Kwargs) -> Call:
@@ -85,13 +85,14 @@ def _giving_first(func: Any, /, *args: Any) -> Any:
     return args[0] if isinstance(args[0], Tensor) else result
 
 
-def _write_back(func: Any, receivers: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """The op writes a float32 copy of its `out`, or else of its first argument."""
-    given = func(*args, **kwargs)
-    for receiver, result in zip(
-        tensors_in([receivers]), tensors_in([kwargs.get("out", args[:1])]), strict=True
-    ):
-        (receiver if receiver.shape == result.shape else receiver.resize_(result.shape)).copy_(result)
+def write_back(func: Any, receivers: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The op writes a float32 copy of its `out`, which it may resize, or else of its first argument."""
+    given, out = func(*args, **kwargs), kwargs.get("out")
+    results = tensors_in(args[:1] if out is None else [out])
+    for receiver, result in zip(tensors_in([receivers]), results, strict=True):
+        (receiver if out is None or receiver.shape == result.shape else receiver.resize_(result.shape)).copy_(
+            result
+        )
     return type(given)(receivers) if isinstance(given, tuple) else receivers
 
 
@@ -295,7 +296,7 @@ def _convert(
     for operand in operands:
         if operand.dtype is not dtype:
             if any(out in HALF_DTYPES and out is not dtype for out in outs):
-                func = functools.partial(_write_back, func, kwargs["out"])
+                func = functools.partial(write_back, func, kwargs["out"])
             return func, *map_arguments(functools.partial(cast_tensor, policy, dtype), args, kwargs)
     return func, args, kwargs
 

@@ -34,6 +34,7 @@ _TRACERS = tuple(
         "utils/tensorboard/_pytorch_graph.py",
     )
 )
+_DEFAULT_OPSET = 20
 _EXPORTERS = "torch.", "onnxscript.", "onnx_ir."
 _SWITCH_TO_EVAL = os.path.join(_TORCH, "onnx"), os.path.join(_TORCH, "utils", "tensorboard")
 
@@ -65,7 +66,8 @@ class Trace:
         self.frame, self._report = frame, report
         self._namer = Namer()
         self.resets_training_flags = frame.f_code.co_filename.startswith(_SWITCH_TO_EVAL)
-        self.is_for_onnx = frame.f_code.co_filename.startswith(_SWITCH_TO_EVAL[0])
+        is_for_onnx = frame.f_code.co_filename.startswith(_SWITCH_TO_EVAL[0])
+        self.onnx_opset = (frame.f_locals.get("opset_version") or _DEFAULT_OPSET) if is_for_onnx else None
         self._constants: dict[Tensor, Tensor] = {}
         self._unreported: dict[Tensor, Any] = {}  # constants made ahead of use, with their graph values
         self._model_has_run = False  # since the latest look at Python's and numpy's generators

@@ -109,13 +109,10 @@ class Watcher(TorchFunctionMode):
     def _in_traced_module(self) -> bool:
         return len(self._calls) > self._calls_outside_trace
 
-    def is_recording_for_onnx(self) -> bool:
-        trace = self._trace
-        return (
-            trace is not None
-            and trace.is_for_onnx
-            and (self._in_traced_module or self._is_strict or torch.jit.is_tracing())
-        )
+    def onnx_opset(self) -> int | None:
+        """None unless an ONNX exporter is recording."""
+        is_recording = self._in_traced_module or self._is_strict or torch.jit.is_tracing()
+        return self._trace.onnx_opset if self._trace is not None and is_recording else None
 
     def is_in_tracer(self) -> bool:
         """For the stand-ins: whether it is a tracer that is reading a module."""
@@ -150,6 +147,7 @@ class Watcher(TorchFunctionMode):
                 for model in trace.roots:
                     sharding.refuse_export(model)
                 wrappers.complete_frozen_modules(trace.roots, self._block)
+                wrappers.widen_scripted_functions(self._after_trace)
                 if (call := trace.call_on_real_tensors()) is not None:
                     self._examples[call[0]] = Example(*call)
             self._calls_outside_trace = len(self._calls)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 import threading
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -12,10 +13,14 @@ import torch
 from torch import Tensor, nn
 
 from apex import _torch_private
-from apex._nested import map_nested
+from apex._nested import map_arguments, map_nested
+from apex.amp.forward import upcast
+
+# These script some of their functions under a trace, where no mode sees them. Those work on boxes.
+_SCRIPT_IF_TRACING = ("torchvision.ops.boxes", "torchvision.models.detection.roi_heads")
 
 
-def set_for_now(module: nn.Module, name: str, value: Any, undo: contextlib.ExitStack) -> None:
+def set_for_now(module: Any, name: str, value: Any, undo: contextlib.ExitStack) -> None:
     attributes = vars(module)
     if name in attributes:
         undo.callback(attributes.__setitem__, name, attributes[name])
@@ -30,6 +35,23 @@ def complete_frozen_modules(models: Iterable[nn.Module], undo: contextlib.ExitSt
             if isinstance(module, torch.jit.ScriptModule):
                 for name, value in _torch_private.attributes_lost_in_freezing(module).items():
                     set_for_now(module, name, value, undo)
+
+
+def widen_scripted_functions(undo: contextlib.ExitStack) -> None:
+    for module in filter(None, map(sys.modules.get, _SCRIPT_IF_TRACING)):
+        for name, value in list(vars(module).items()):
+            if _torch_private.is_scripted_if_tracing(value):
+                set_for_now(module, name, _given_float32(value), undo)
+
+
+def _given_float32(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if torch.jit.is_tracing():
+            args, kwargs = map_arguments(upcast, args, kwargs)
+        return function(*args, **kwargs)
+
+    return call
 
 
 def before_call(module: nn.Module, args: tuple[Any, ...], undo: contextlib.ExitStack) -> tuple[Any, ...]:

@@ -1,5 +1,6 @@
 """Each cell of the table in docs/export.md, for three kinds of model."""
 
+import contextlib
 import re
 from pathlib import Path
 
@@ -72,12 +73,8 @@ def test_cell(tracer, level, kind):
     x, new = batch(0, shape=(2, 3, 8)), batch(1, shape=(2, 3, 8))
     model(x)
     expected = model.eval()(new)
-    if "†" in cell and kind != "encoder":
-        with pytest.raises(Exception, match="unsupported type: tensor.bfloat16"):
-            TRACERS[tracer](model, x)
-        with amp.export_mode("fp16"):
-            result, dtype = TRACERS[tracer](model, x), torch.float16
-    else:
+    lacks_forms = dtype is torch.bfloat16 and "dynamo=False" in tracer  # opset 20 has no such Conv or LSTM
+    with amp.export_mode() if lacks_forms else contextlib.nullcontext():
         result = TRACERS[tracer](model, x)
     amp.reset()
 
@@ -85,6 +82,8 @@ def test_cell(tracer, level, kind):
         output = result(new.to(dtype) if "input" in cell else new)
     if isinstance(result, OnnxFile):
         assert result.half_dtypes == {dtype} - {torch.float32}
+        for (op, _), actual in result.product_dtypes.items():
+            assert actual is (torch.float32 if lacks_forms and op in ("Conv", "LSTM") else dtype)
     else:
         assert log.dtypes_of("convolution", "_convolution", "addmm", "mm", "bmm") == {dtype}
     assert_matches(
