@@ -70,6 +70,7 @@ class Calls(nn.Module):
         self.operands = list({id(x): x for call in calls for x in call.operands}.values())
         places = {id(x): place for place, x in enumerate(self.operands)}
         self.places = [[places[id(x)] for x in call.operands] for call in calls]
+        self.are_narrow = []
 
     def forward(self, inputs):
         *narrow, last = (F.linear(x.reshape(-1, 1), self.one).reshape(x.shape) for x in inputs)
@@ -80,7 +81,7 @@ class Calls(nn.Module):
             results += call(operands, last.dtype, zero)
         results = [torch.view_as_real(y) if y.is_complex() else y for y in results]
         if torch.jit.is_tracing():
-            self.are_narrow = [y.dtype in HALF_TYPES.values() for y in results]
+            self.are_narrow[:] = [y.dtype in HALF_TYPES.values() for y in results]
         return [y.float() if y.is_floating_point() else y for y in results]
 
 
@@ -161,6 +162,14 @@ def changes_arguments(call):
     return call.writes or error_of(trial.operands, call.operands, torch.float32) > 0
 
 
+def mixes_of(calls, index, setting):
+    """The default exporter is slow, and promotes by itself, so it gets fewer kinds of operand."""
+    call = calls[index]
+    if not setting.dynamo or index == 0:
+        return call.mixes()
+    return [] if call.sample in ("scalar first", "size", "mask") else call.mixes()[:1]
+
+
 def is_refused(call):
     """By O1's casts, as upstream does."""
     lists, name = amp.lists.torch_overrides, call.spelling.rpartition(".")[2]
@@ -219,11 +228,7 @@ class Sweep:
         for setting in self.options.settings or settings:
             if self.options.exporter not in (None, str(setting).partition("-")[0]):
                 continue
-            # The default exporter is slow, and promotes by itself: it gets mixed operands in two calls only.
-            mixed = [not setting.dynamo or not i or call.sample == "0-dim" for i, call in enumerate(calls)]
-            chosen = [
-                (i, c.narrow) for i, call in enumerate(calls) for c in call.mixes()[: 9 if mixed[i] else 1]
-            ]
+            chosen = [(i, call.narrow) for i in range(len(calls)) for call in mixes_of(calls, i, setting)]
             if setting.level not in ("O2", "O3", "O5"):
                 chosen = [(index, mix) for index, mix in chosen if not is_refused(calls[index])]
             chosen = self.exportable(name, chosen, setting._replace(opset=None, dynamic=False), ask=False)

@@ -11,10 +11,14 @@ FLOAT16 = {
     inf: (
         # ONNX has no such form
         "arange linspace logspace celu fake_quantize_per_tensor_affine fake_quantize_per_channel_affine "
+        "complex view_as_complex polar stft istft "
         # onnxruntime has no kernel
         "scatter_add scatter_reduce index_add rand randn affine_grid "
         # torch has none on the CPU
-        "avg_pool3d rrelu det logdet"
+        "avg_pool3d rrelu det logdet slogdet cdist "
+        + " ".join(
+            f"fft_{kind}fft{axes}" for kind in ("", "i", "r", "ir", "h", "ih") for axes in ("", "2", "n")
+        )
     ),
 }
 
