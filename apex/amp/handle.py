@@ -23,6 +23,7 @@ from apex.amp.training.stash import find_stash
 def set_policy(policy: Policy | None) -> None:
     process.policy = policy
     cache.clear_cache()
+    process.uses, process.earlier_uses = {}, {}
     while process.policy_hooks:
         process.policy_hooks.pop().remove()
     table.read_lists()

@@ -46,6 +46,8 @@ class ProcessState:
         self.replaced: list[tuple[Any, str, Any]] = []  # the user's functions that are wrapped until `reset`
         self.functions_seen = 0  # how many custom autograd Functions there were at the last look
         self.copies: dict[int, Any] = {}  # cached 16-bit weights, by the address of their storage
+        self.uses: dict[int, int] = {}  # of each weight since the last step, by its id
+        self.earlier_uses: dict[int, int] = {}
 
         self.ddps: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # that ran a model
         self.fsdp1_wrappers: weakref.WeakSet[Any] = weakref.WeakSet()  # likewise

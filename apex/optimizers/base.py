@@ -123,11 +123,11 @@ class FusedOptimizer(torch.optim.Optimizer):
             masters = [master for row in rows for _, master in row if master and not master.stepping_thread]
             with master_weights.lock if masters else contextlib.nullcontext():
                 master_weights.before_fused_update(masters)
-                batches = [
-                    b for g, row in zip(self.param_groups, rows, strict=True) for b in self._sort(g, row)
-                ]
-                for batch in batches:
-                    self._fill_buffers(batch)
+                try:
+                    batches = self._batches(rows)
+                except RuntimeError:  # the model may have been moved or resized
+                    master_weights.follow_model(masters)
+                    batches = self._batches(rows)
                 self._update(batches)
                 master_weights.after_fused_update(masters)
         for batch in batches:
@@ -142,6 +142,14 @@ class FusedOptimizer(torch.optim.Optimizer):
                 f"This {type(self).__name__} counts its steps on the host, so each replay of a CUDA graph "
                 "would repeat one bias correction. Use FusedAdam(capturable=True) or FusedMixedPrecisionLamb."
             )
+
+    def _batches(self, rows: list[list[tuple[Tensor, Master | None]]]) -> list[Batch]:
+        batches = [
+            b for group, row in zip(self.param_groups, rows, strict=True) for b in self._sort(group, row)
+        ]
+        for batch in batches:
+            self._fill_buffers(batch)
+        return batches
 
     def _sort(self, group: Group, owners: list[tuple[Tensor, Master | None]]) -> list[Batch]:
         batches: dict[Hashable, Batch] = {}

@@ -20,6 +20,7 @@ from apex import _torch_private, kernels
 from apex._torch_private import local_shard
 from apex._tracing import is_capturing_graph
 
+stored_grad: Any = Tensor.grad
 SAVED_MASTER = "master_weight"  # in an optimizer's state dict, beside a parameter's other state
 # A thread that only reads a weight also brings its two copies in line, which must not cross an update.
 lock = threading.RLock()
@@ -43,9 +44,15 @@ class Master:
         self.weight: Tensor = nn.Parameter(values.data.to(torch.float32, copy=True))
         self.version_at_load = _torch_private.version(param)
 
+    # These two are for each step's loops, and need subclass overrides to be off.
+
     @property
     def has_grad(self) -> bool:
-        return self.scaled_grad is not None or self.weight.grad is not None
+        return self.scaled_grad is not None or stored_grad.__get__(self.weight) is not None
+
+    def drop_grad(self) -> None:
+        self.scaled_grad = None
+        stored_grad.__set__(self.weight, None)
 
     def __getstate__(self) -> dict[str, Any]:
         kept = ("param", "weight", "is_parked", "seen", "displaced")
@@ -168,7 +175,6 @@ def _renew_snapshots(masters: Sequence[Master]) -> None:
 
 def before_fused_update(masters: Sequence[Master]) -> None:
     """What `take_edits` does beyond the comparison that an update kernel makes as it passes."""
-    follow_model(masters)
     if unsettled := [m for m in masters if m.seen is not None or m.displaced is not None]:
         take_edits(unsettled)
         for master in unsettled:

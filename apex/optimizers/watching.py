@@ -22,9 +22,8 @@ from apex._nested import tensors_in
 from apex._torch_private import local_shard, without_subclass_overrides
 from apex._tracing import never_compiled
 from apex.optimizers import masters as master_weights
-from apex.optimizers.masters import Master
+from apex.optimizers.masters import Master, stored_grad
 
-_stored_grad: Any = Tensor.grad
 _data: Any = Tensor.data
 _VALUE_PROPERTIES = (
     _data.__set__,
@@ -119,10 +118,12 @@ class MasterWeight(Tied):
             elif master is not None and master.scaled_grad is not None:
                 values, factor = master.scaled_grad
                 with master_weights.unwatched():
+                    master.scaled_grad = None
+                    master_weights.follow_model([master])
                     unscaled = torch.empty_like(self, dtype=torch.float32)
                     kernels.scale([values], [unscaled], factor)
                 self.grad = unscaled
-            return _stored_grad.__get__(self)
+            return stored_grad.__get__(self)
 
     @grad.setter
     def grad(self: Any, value: Tensor | None) -> None:
@@ -131,7 +132,7 @@ class MasterWeight(Tied):
                 master.scaled_grad = None
                 if value is not None and master.param.grad is None:  # it owes nothing to the model's
                     master.noted_grad = None
-            _stored_grad.__set__(self, value)
+            stored_grad.__set__(self, value)
 
 
 class _SameWeight(Tied):

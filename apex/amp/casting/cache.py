@@ -27,6 +27,13 @@ def clear_cache() -> None:
     process.copies.clear()
 
 
+def end_step() -> None:
+    """Drops every copy: with the mode off, a step hook may have written to any weight."""
+    process.copies.clear()
+    if process.uses:
+        process.earlier_uses, process.uses = process.uses, {}
+
+
 def forget(tensors: Iterable[object]) -> None:
     """Drop the copies of these tensors and of their aliases."""
     if process.copies:
@@ -56,6 +63,10 @@ def is_usable() -> bool:
 
 def cast(weight: nn.Parameter, dtype: torch.dtype) -> Tensor:
     """A dense float32 weight in a 16-bit dtype."""
+    if torch.is_grad_enabled():
+        uses = process.uses[id(weight)] = process.uses.get(id(weight), 0) + 1
+        if uses == 1 == process.earlier_uses.get(id(weight)):  # the next step would drop its copy unused
+            return NARROW[dtype](weight)
     storage = weight.untyped_storage()
     if not weight.is_cpu and (weight.is_meta or is_capturing_graph()):
         return NARROW[dtype](weight)

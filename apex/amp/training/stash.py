@@ -219,7 +219,7 @@ class Stash:
                 masters = [master for master in masters if master not in shared]
             model_grads.release(masters)
             for master in masters:
-                master.weight.grad = None
+                master.drop_grad()
 
     # The names that programs written for NVIDIA's apex read.
 

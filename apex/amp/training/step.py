@@ -99,7 +99,7 @@ def step(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
             result = overflow.loss
         finally:
             _expire_copies(optimizer)
-            cache.clear_cache()  # all of it: with the mode off, a step hook may write to any weight
+            cache.end_step()
         stash.report_skip()
         if is_capturing_graph() or not stash.is_replayed:
             with without_function_modes():
@@ -122,7 +122,7 @@ def _stepping(optimizer: Optimizer, stash: Stash) -> Iterator[None]:
             if not is_ours:
                 body.enter_context(watching.stepping(stash.masters))
 
-        if stash.masters and _torch_private.runs_step_hooks(optimizer):
+        if _torch_private.runs_step_hooks(optimizer) and stash.masters:
             hooks.enter_context(optimizer.register_step_pre_hook(start))
             hooks.enter_context(_torch_private.register_first_post_hook(optimizer, lambda *_: body.close()))
         else:
@@ -259,24 +259,28 @@ def after_any_step(optimizer: Optimizer, *_: Any) -> None:
 
 @never_compiled
 def zero_grad(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-    stash: Stash = optimizer._amp_stash
+    stash, original = optimizer._amp_stash, _original(optimizer, "zero_grad")
     with placement.lifted(), _torch_private.without_subclass_overrides():
         stash.open_pass = stash.unreduced_by = None
         stash.is_defused = stash.skip_message is not None  # the script may be skipping this batch itself
         masters, set_to_none = stash.masters, args[0] if args else kwargs.get("set_to_none", True)
-        model_grads.release(masters)
+        if stash.has_gradients:
+            model_grads.release(masters)
         if set_to_none or not stash.is_replayed:
             stash.has_gradients = stash.holds_unreduced = stash.is_replayed = False
             for master in masters:
-                if master.has_grad:
-                    master.weight.grad = None
+                master.drop_grad()
         if set_to_none:
             for master in masters:
                 master.param.grad = master.noted_grad = None
+            if masters and getattr(original, "__func__", None) is Optimizer.zero_grad:  # spare it the masters
+                for param in stash.split()[0]:
+                    param.grad = None
+                return None
         else:
             _zero([master.param.grad for master in masters])
             model_grads.note_zeroed(masters)
-        return _original(optimizer, "zero_grad")(*args, **kwargs)
+        return original(*args, **kwargs)
 
 
 def add_param_group(optimizer: Any, param_group: dict[str, Any]) -> None:

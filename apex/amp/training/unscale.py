@@ -25,16 +25,18 @@ class ScaledPass:
     ) -> None:
         self.scaler, self.scale = scaler, float(scaler.loss_scale())
         self.plain, self.masters = plain, masters
-        follow_model(masters)
+        self.earlier_of_masters: dict[Master, Tensor] = {}
         model_grads.release(masters)
-        self.earlier_of_masters = [master.weight.grad for master in masters]
-        for index, master in enumerate(masters):
+        follow_model(holders := [master for master in masters if master.has_grad])
+        earlier_grads = [(master, master.weight.grad) for master in holders]
+        for master in masters:
             master.param.grad = master.noted_grad = None
-            if (earlier := self.earlier_of_masters[index]) is not None:
-                master.weight.grad = None
-                if carry:
-                    master.param.grad = (earlier * self.scale).to(master.param.dtype)
-                    self.earlier_of_masters[index] = None
+        for master, earlier in earlier_grads:
+            master.drop_grad()
+            if earlier is not None and carry:
+                master.param.grad = (earlier * self.scale).to(master.param.dtype)
+            elif earlier is not None:
+                self.earlier_of_masters[master] = earlier
         self.earlier = [_set_aside(param, self.scale if carry else None) for param in plain]
 
     def was_cleared(self) -> bool:
@@ -45,8 +47,9 @@ class ScaledPass:
         """Drop what a failed backward pass left, and put the earlier gradients back."""
         for param, earlier in zip(self.plain, self.earlier, strict=True):
             param.grad = earlier
-        for master, earlier in zip(self.masters, self.earlier_of_masters, strict=True):
-            master.param.grad, master.noted_grad, master.weight.grad = None, None, earlier
+        for master in self.masters:
+            master.param.grad = master.noted_grad = None
+            master.weight.grad = self.earlier_of_masters.get(master)
 
     def finish(self, defer: bool) -> None:
         """gradient = new / scale + earlier, with the scaler's flag set if a new one is not finite.
@@ -58,17 +61,18 @@ class ScaledPass:
             new = param.grad
             if (total := earlier if new is None else work.add(new, earlier, param, in_place=True)) is not new:
                 param.grad = total
-        for master, earlier in zip(self.masters, self.earlier_of_masters, strict=True):
-            weight = master.weight
-            if (direct := weight.grad) is not None:  # the loss uses the master itself, as a penalty may
-                earlier = work.with_plain_ops(direct, earlier)
+        for master in self.masters:
+            weight, earlier = master.weight, self.earlier_of_masters.get(master)
+            if master.has_grad:  # the loss uses the master itself, as a penalty may
+                earlier = work.with_plain_ops(weight.grad, earlier)  # type: ignore[arg-type]
             if (new := master.param.grad) is None:
                 weight.grad = earlier
                 continue
             if (defer or master.is_borrowed) and earlier is None and _suits_kernels(new):
-                work.check_only.append(new)
+                work.deferred.append(new)
                 master.scaled_grad = new, 1 / self.scale
             else:
+                follow_model([master])
                 weight.grad = work.add(new, earlier, weight, in_place=False)
             model_grads.note(master, new)
         work.run()
@@ -98,6 +102,7 @@ class _Unscaling:
     def __init__(self, scaler: LossScaler, scale: float) -> None:
         self.scaler, self.scale = scaler, scale
         self.check_only: list[Tensor] = []
+        self.deferred: list[Tensor] = []
         self.first: tuple[list[Tensor], list[Tensor]] = [], []
         self.accumulated: tuple[list[Tensor], list[Tensor], list[Tensor]] = [], [], []
 
@@ -128,11 +133,19 @@ class _Unscaling:
         self.scaler.unscale(*self.first, None, scale_override=self.scale)
         self.scaler.unscale_with_stashed(*self.accumulated, scale_override=(self.scale, 1.0, 1.0))
         note_overflow(self.check_only, self.scaler)
+        _check_finite(self.deferred, self.scaler)
 
 
 def note_overflow(grads: Sequence[Tensor], scaler: LossScaler) -> None:
+    if scaler.dynamic:
+        _check_finite(
+            [grad if _suits_kernels(grad) else _real_values(grad.detach()) for grad in grads], scaler
+        )
+
+
+def _check_finite(grads: Sequence[Tensor], scaler: LossScaler) -> None:
     if grads and (flag := scaler.overflow_flag(grads[0].device)) is not None:
-        kernels.check_finite([g if _suits_kernels(g) else _real_values(g.detach()) for g in grads], flag)
+        kernels.check_finite(grads, flag)
 
 
 def _real_values(grad: Tensor) -> Tensor:
