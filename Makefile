@@ -2,12 +2,18 @@ PYTHON ?= python3
 VENV := .venv
 CPU_VENV := .venv-cpu
 OLDEST_VENV := .venv-oldest
+MODELOPT_VENV := .venv-modelopt
 BUILD_INPUTS := pyproject.toml setup.py build_toolchain.py shims $(shell find csrc -type f)
 # One thread for each of pytest's workers, and bytecode for the many processes that the tests start.
 PYTEST_ENV := env -u PYTHONDONTWRITEBYTECODE OMP_NUM_THREADS=1
 PYTEST_FLAGS ?= -q -n auto --maxprocesses 4 --dist loadfile
+# WebGPU without a GPU, on Mesa's software Vulkan. Debian's Mesa is too old, so it comes from conda-forge.
+VULKAN := $(CURDIR)/$(VENV)/vulkan
+WEBGPU_ENV = LD_LIBRARY_PATH="$(VULKAN)/lib" XDG_RUNTIME_DIR="$(VULKAN)" ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER=1 \
+	VK_DRIVER_FILES="$(VULKAN)/share/vulkan/icd.d/lvp_icd.$(shell uname -m).json"
 
-.PHONY: demo test lint test-cpu-torch test-sim test-oldest-torch gpu-report sweep-casting sweep-export
+.PHONY: demo test lint test-cpu-torch test-sim test-oldest-torch gpu-report sweep-casting sweep-export \
+	test-webgpu bench-webgpu
 
 demo: $(VENV)/demo.stamp
 	$(VENV)/bin/python examples/digits.py
@@ -48,6 +54,25 @@ gpu-report: $(VENV)/report.stamp
 # That report, and so every CUDA test, on two simulated devices.
 test-sim: $(CPU_VENV)/test.stamp
 	$(PYTEST_ENV) $(CPU_VENV)/bin/python tests/cuda_sim tests/gpu_report.py --output build/gpu-report.md $(PARTS)
+
+# apex.onnx on a provider that computes in real fp16, and on ONNX's operator tests. It needs micromamba.
+test-webgpu: $(VENV)/webgpu.stamp
+	$(PYTEST_ENV) $(WEBGPU_ENV) $(VENV)/bin/pytest $(PYTEST_FLAGS) --dist worksteal tests/webgpu
+
+bench-webgpu: $(VENV)/webgpu.stamp $(MODELOPT_VENV)/stamp
+	$(VENV)/bin/pip install scikit-image
+	$(WEBGPU_ENV) $(VENV)/bin/python benchmarks/onnx_webgpu.py --modelopt $(MODELOPT_VENV)/bin/python
+
+$(VENV)/webgpu.stamp: $(VENV)/test.stamp
+	$(VENV)/bin/pip install onnxruntime-ep-webgpu
+	micromamba create -q -y -p "$(VULKAN)" -c conda-forge mesa-lavapipe libvulkan-loader
+	touch $@
+
+# ModelOpt pins its own onnx and onnxruntime.
+$(MODELOPT_VENV)/stamp:
+	$(PYTHON) -m venv $(MODELOPT_VENV)
+	$(MODELOPT_VENV)/bin/pip install "nvidia-modelopt[onnx]"
+	touch $@
 
 $(VENV)/torch.stamp:
 	$(PYTHON) -m venv $(VENV)

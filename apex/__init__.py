@@ -4,9 +4,7 @@ import importlib
 import types
 import warnings
 
-import torch
-
-_SUBPACKAGES = (
+_SUBPACKAGES: tuple[str, ...] = (
     "amp",
     "contrib",
     "fp16_utils",
@@ -16,6 +14,7 @@ _SUBPACKAGES = (
     "parallel",
 )
 __all__ = [*_SUBPACKAGES]
+_SUBPACKAGES += ("onnx",)  # `from apex import *` must not hide the onnx package
 
 
 def __getattr__(name: str) -> types.ModuleType:
@@ -33,7 +32,8 @@ class DeprecatedFeatureWarning(FutureWarning):
 
 
 def _is_rank_zero() -> bool:
-    distributed = torch.distributed
+    from torch import distributed  # not at the top: apex.onnx works without torch
+
     return not (distributed.is_available() and distributed.is_initialized()) or distributed.get_rank() == 0
 
 
@@ -45,6 +45,8 @@ def deprecated_warning(msg: str) -> None:
 
 def check_cudnn_version_and_warn(global_option: str, required_cudnn_version: int) -> bool:
     """Whether cuDNN is at least that version; if not, warn that `global_option` needs it."""
+    import torch
+
     found = torch.backends.cudnn.version() if torch.backends.cudnn.is_available() else None
     if found is not None and found >= required_cudnn_version:
         return True

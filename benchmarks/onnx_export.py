@@ -29,14 +29,12 @@ import onnx_ir as ir
 import onnx_models
 import torch
 from onnx_ir.passes.common import ShapeInferencePass
-from onnx_models import Subject
+from onnx_models import Subject, half_product_share, print_table
 from timing import median_seconds
 
 from apex.amp.export.onnx import export_onnx
-from apex.amp.export.onnx.graph.compare import error_of
-from apex.amp.export.onnx.graph.kernels import Kernels
-from apex.amp.export.onnx.graph.runner import run_graph
-from apex.amp.export.onnx.graph.values import HALF_TYPES, products_of
+from apex.onnx.emulator import Emulator
+from apex.onnx.verify import error_of
 
 OURS = "amp.export_onnx"
 LOAD = (
@@ -105,14 +103,11 @@ def judge(subject: Subject, fp32: Path, path: Path) -> dict[str, Any]:
         return {"size": size, "fault": "does not load"}
     model = ir.load(path)
     ShapeInferencePass()(model)
-    feeds = {}
-    for value, x in zip(model.graph.inputs, subject.unseen, strict=True):
-        feeds[value.name or ""] = (x.half().float() if value.dtype in HALF_TYPES else x).numpy()
-    (actual,) = run_graph(model, Kernels(model.opset_imports, model.ir_version), feeds)
+    feeds = {f"x{index}": x.numpy() for index, x in enumerate(subject.unseen)}
+    (actual,) = Emulator(model).open(model)(feeds).values()
     with torch.no_grad():
         error = error_of(actual, subject.model(*subject.unseen).numpy())
-    share = np.mean([node.outputs[0].dtype in HALF_TYPES for node in products_of(model)])
-    return {"size": size, "error": error, "share": share}
+    return {"size": size, "error": error, "share": half_product_share(path)}
 
 
 def resident_bytes() -> int:
@@ -198,12 +193,6 @@ def cell(result: dict[str, Any]) -> str:
         return result["fault"]
     error = f"{result['error']:.1e}" if np.isfinite(result["error"]) else "NaN"
     return f"{result['size']:.2f} / {error if is_sound(result) else f'**{error}**'} / {result['share']:.0%}"
-
-
-def print_table(*rows: list[str]) -> None:
-    for row in (rows[0], ["---"] * len(rows[0]), *rows[1:]):
-        print(f"| {' | '.join(row)} |")
-    print()
 
 
 def main() -> None:

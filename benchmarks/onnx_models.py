@@ -1,9 +1,11 @@
-"""The nine models of the ONNX comparison, each with an example and an unseen input of another size."""
+"""Nine models, each with an example and an unseen input of another size, and what the benchmarks share."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import onnx
 import torch
 import transformers
 from sklearn.datasets import load_sample_images
@@ -108,3 +110,18 @@ def load(name: str) -> Subject:
     subject = MODELS[name]()
     subject.model.eval()
     return subject
+
+
+def half_product_share(path: Path) -> float:
+    graph = onnx.shape_inference.infer_shapes(onnx.load(path, load_external_data=False)).graph
+    types = {value.name: value.type.tensor_type.elem_type for value in (*graph.value_info, *graph.output)}
+    products = [
+        node for node in graph.node if node.op_type in ("Attention", "Conv", "Gemm", "LSTM", "MatMul")
+    ]
+    return np.mean([types.get(node.output[0]) == onnx.TensorProto.FLOAT16 for node in products])
+
+
+def print_table(*rows: list[str]) -> None:
+    for row in (rows[0], ["---"] * len(rows[0]), *rows[1:]):
+        print(f"| {' | '.join(row)} |")
+    print()

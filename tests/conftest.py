@@ -1,3 +1,4 @@
+import contextlib
 import importlib.util
 import sys
 
@@ -56,3 +57,20 @@ def fresh_state():
         cuda_sim.native.revive_context()  # one test's device-side assert must not fail all after it
     if reset := getattr(sys.modules.get("apex.amp"), "reset", None):
         reset()
+
+
+@pytest.fixture
+def worker_in_process(request, monkeypatch):
+    """Starting apex.onnx's worker takes longer than most of the ONNX tests. `real_worker` overrules it."""
+    if "real_worker" not in request.fixturenames:
+        from apex.onnx import pipeline, worker
+
+        def call(function, *arguments):
+            return getattr(pipeline, function)(*arguments)
+
+        monkeypatch.setattr(worker, "started", lambda log: contextlib.nullcontext(call))
+
+
+@pytest.fixture
+def real_worker():
+    pass

@@ -38,6 +38,9 @@ def checked_models(models: Any, properties: Properties, output_dtype: torch.dtyp
 
 def checked_kept_modules(models: list[nn.Module], keep_fp32: Any) -> set[nn.Module]:
     kept = select_modules(models, keep_fp32)
+    # Attention computes with the weights of its `out_proj`, and never calls it.
+    parts = (part for model in models for part in model.modules())
+    kept |= {part for part in parts if isinstance(part, nn.MultiheadAttention) and part.out_proj in kept}
     for model in models:
         earlier = model_forward(model)
         if earlier is not None and _binds(earlier):

@@ -111,8 +111,7 @@ def select_modules(models: Iterable[nn.Module], selectors: Any) -> set[nn.Module
         else:
             raise TypeError(f"keep_fp32 takes modules, module classes and name patterns, not {selector!r}.")
         chosen.update(inner for module in found for inner in module.modules())
-    # Attention computes with the weights of its `out_proj`, and never calls it.
-    return chosen | {m for _, m in named if isinstance(m, nn.MultiheadAttention) and m.out_proj in chosen}
+    return chosen
 
 
 def _is_a(module: nn.Module, kind: type) -> bool:

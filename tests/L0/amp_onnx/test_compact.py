@@ -20,7 +20,7 @@ from L0.amp_onnx.checks import (
 from torch import nn
 
 from apex.amp.export.onnx import export_onnx
-from apex.amp.export.onnx.graph import files
+from apex.onnx import files
 
 
 def test_every_weight_is_stored_in_16_bits_under_its_name(path, dynamo):

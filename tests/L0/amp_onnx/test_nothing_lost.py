@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import onnx
 import pytest
 import torch
 from L0.amp_onnx.checks import (
@@ -20,7 +21,6 @@ from L0.amp_onnx.checks import (
 from torch import nn
 
 from apex.amp.export.onnx import VerificationError
-from apex.amp.export.onnx.graph import files
 
 
 def contents(folder):
@@ -75,7 +75,9 @@ def test_a_full_disk_leaves_the_earlier_files(path, earlier):
 
 def test_ctrl_c_during_verification_leaves_the_earlier_files(path, earlier, monkeypatch):
     monkeypatch.setattr(
-        files, "check_with_onnx", lambda path: signal.default_int_handler(signal.SIGINT, None)
+        onnx.checker,
+        "check_model",
+        lambda path, *_, **__: isinstance(path, Path) and signal.default_int_handler(signal.SIGINT, None),
     )
     with pytest.raises(KeyboardInterrupt):
         export_with_data(path)

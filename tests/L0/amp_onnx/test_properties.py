@@ -1,28 +1,15 @@
-"""Random graphs, and the pieces that everything else rests on."""
+"""Random graphs."""
 
-import math
-
-import numpy as np
-import onnx
-import onnx_ir as ir
-import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from hypothesis.extra.numpy import arrays
 from L0.amp_onnx.checks import (
     Net,
     assert_matches,
     quick_export,
-    run_onnxruntime,
     run_reference,
 )
 from torch import nn
-
-from apex.amp.export.onnx.graph.compare import error_of
-from apex.amp.export.onnx.graph.kernels import Kernels
-from apex.amp.export.onnx.graph.rounding import round_in_place
-from apex.amp.export.onnx.graph.runner import run_graph
 
 STEPS = {
     "linear": lambda layer, a, b: layer(a),
@@ -61,66 +48,3 @@ def test_any_graph_is_valid_lean_and_right(tmp_path_factory, steps, precision, r
     quick_export(model, torch.randn(5, 8), path, precision=precision, keep_fp32=keep, **axes)
     tolerance = {"fp16": 5e-3, "bf16": 4e-2}[precision]
     assert_matches(path, model, torch.randn(rows, 8), tolerance=tolerance, runners=[run_reference])
-
-
-@pytest.mark.parametrize(
-    ("dtype", "torch_dtype"), [(ir.DataType.FLOAT16, torch.float16), (ir.DataType.BFLOAT16, torch.bfloat16)]
-)
-@given(
-    values=arrays(
-        np.float32, st.integers(0, 40), elements=st.floats(width=32) | st.floats(-7e4, 7e4, width=32)
-    )
-)
-def test_rounding_is_torchs(dtype, torch_dtype, values):
-    edges = np.array([65519, 65520, 2**-25, 1.5 * 2**-24, 2049, 2051, np.finfo(np.float32).min], np.float32)
-    values = np.resize(np.concatenate([values, edges]), 70_001)
-    expected = torch.tensor(values).to(torch_dtype).float().numpy()
-    round_in_place(values, dtype)
-    np.testing.assert_array_equal(values, expected)
-
-
-@pytest.mark.parametrize(
-    ("actual", "expected", "result"),
-    [
-        ([1.0, -4.5], [1.0, -4.0], 0.125),
-        ([0.5], [0.0], 0.5),
-        ([math.nan, 1.0], [1.0, 1.0], math.inf),
-        ([math.nan, -math.inf, 3.0], [math.nan, -math.inf, 2.0], 0.5),
-        ([-3e38, 3.0], [-3e38, 2.0], 0.5),
-        ([-math.inf, 2.0], [-3e38, 2.0], math.inf),
-        ([1.0, 1.0], [1.0], math.inf),
-        ([5001, 7, 7, 7], [5000, 7, 7, 7], 0.25),
-        ([], [], 0.0),
-    ],
-)
-def test_the_measure_of_error(actual, expected, result):
-    assert error_of(np.array(actual), np.array(expected)) == result
-
-
-CONTROL_FLOW = """
-<ir_version: 9, opset_import: ["": 20]>
-graph (float[3, 2] x, float[2] start, int64 trips) => (float[2] total, float[3, 2] sums, float[N, 2] powers) {
-    total, sums = Scan <num_scan_inputs = 1,
-        body = add (float[2] sum, float[2] row) => (float[2] a, float[2] b) {
-        a = Add(sum, row)
-        b = Mul(a, start)
-    }> (start, x)
-    yes = Constant <value = bool {1}> ()
-    last, powers = Loop <body = multiply (int64 i, bool on, float[2] p) => (bool c, float[2] q, float[2] r) {
-        c = Identity(on)
-        q = Mul(p, total)
-        r = Neg(q)
-    }> (trips, yes, start)
-}
-"""
-
-
-def test_scans_and_loops_run_as_in_onnxruntime(path):
-    onnx.save(onnx.parser.parse_model(CONTROL_FLOW), path)
-    inputs = {"x": torch.randn(3, 2), "start": torch.randn(2), "trips": torch.tensor(4)}
-    model = ir.load(path)
-    actual = run_graph(
-        model, Kernels(model.opset_imports, 9), {name: x.numpy() for name, x in inputs.items()}
-    )
-    for ours, theirs in zip(actual, run_onnxruntime(path, *inputs.values()), strict=True):
-        np.testing.assert_array_equal(ours, theirs, strict=True)

@@ -94,6 +94,31 @@ def test_a_compiled_function_is_run_as_written(path):
     assert_matches(path, lambda x: model.body(x) * 2, torch.randn(2, 64))
 
 
+def test_another_thread_trains_as_it_would_alone(path):
+    def training():
+        torch.manual_seed(1)
+        model = nn.Sequential(nn.Linear(8, 8), nn.Dropout(), nn.Linear(8, 1))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        while True:
+            assert torch.backends.mha.get_fastpath_enabled() and torch.is_grad_enabled()
+            optimizer.zero_grad()
+            loss = model(torch.randn(4, 8)).square().mean()
+            loss.backward()
+            optimizer.step()
+            yield loss.item()
+
+    def forward(m, x):
+        losses.append(other_thread.submit(next, steps).result())
+        return m.body(x)
+
+    model, x, steps = Net(forward, body=mlp()), torch.randn(2, 64), training()
+    with ThreadPoolExecutor(1) as other_thread:
+        losses = [other_thread.submit(next, steps).result()]
+        quick_export(model, x, path)
+        losses.append(other_thread.submit(next, steps).result())
+    assert len(losses) > 4 and losses == [loss for _, loss in zip(losses, training(), strict=False)]
+
+
 def test_threads_export_at_once(tmp_path):
     shared, start = amp.initialize(mlp(), opt_level="O3", verbosity=0), threading.Barrier(3)
     models = [shared, shared, mlp()]

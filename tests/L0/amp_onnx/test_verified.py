@@ -24,8 +24,8 @@ from L0.amp_onnx.checks import (
 from torch import nn
 
 from apex.amp.export.onnx import VerificationError, export_onnx
-from apex.amp.export.onnx.graph import build
-from apex.amp.export.onnx.graph.hazards import Hazards
+from apex.onnx import search, worker
+from apex.onnx.hazards import Hazards
 
 BATCH = {"input_names": ["x"], "dynamic_axes": {"x": {0: "batch"}}}
 
@@ -39,8 +39,7 @@ def test_past_the_tolerance_it_names_the_first_node_and_module(path, dynamo):
 
 
 def test_overflow_that_onnxruntime_hides_is_seen(path, monkeypatch):
-    monkeypatch.setattr(build, "find_hazards", lambda *arguments: Hazards())
-    monkeypatch.setattr(build, "refine", lambda *arguments: Hazards())
+    monkeypatch.setattr(search.Search, "choose", lambda *arguments, **keywords: Hazards())
     model = nn.Sequential(nn.Linear(64, 64), scaled(nn.Linear(64, 64), 2e5), scaled(nn.Linear(64, 64), 1e-2))
     x = torch.randn(4, 64)
     quick_export(model, x, path, verify=False)
@@ -207,13 +206,11 @@ def test_without_verification_the_file_is_as_safe_but_nothing_is_claimed(path):
 CRASH_AT_LOAD = """
 import os, onnxruntime
 create = onnxruntime.InferenceSession
-onnxruntime.InferenceSession = lambda model, *a, **k: create(model, *a, **k) if a else os.abort()
+onnxruntime.InferenceSession = lambda m, *a, **k: create(m, *a, **k) if type(m) is bytes else os.abort()
 """
 
 
 def test_a_crash_of_onnxruntime_is_an_error(path, real_worker, monkeypatch):
-    from apex.amp.export.onnx import worker
-
     monkeypatch.setattr(worker, "_BOOTSTRAP", CRASH_AT_LOAD + worker._BOOTSTRAP)
     with pytest.raises(VerificationError, match="crashed .* while loading the file in onnxruntime"):
         quick_export(mlp(), torch.randn(2, 64), path)

@@ -25,6 +25,7 @@ MODULES = [
     "apex.multi_tensor_apply",
     "apex.normalization",
     "apex.normalization.fused_layer_norm",
+    "apex.onnx",
     "apex.optimizers",
     "apex.parallel",
     "apex.parallel.LARC",

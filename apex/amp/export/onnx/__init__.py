@@ -1,7 +1,6 @@
-"""One call from a PyTorch model to a half-size ONNX file that is shown to be right."""
+"""One call from a PyTorch model to a half-size ONNX file: capture it in fp32, and hand it to apex.onnx."""
 
-from apex.amp.export.onnx.api import export_onnx
-from apex.amp.export.onnx.errors import VerificationError
-from apex.amp.export.onnx.report import ExportReport
+from apex.amp.export.onnx.api import ExportReport, export_onnx
+from apex.onnx import VerificationError
 
 __all__ = ["ExportReport", "VerificationError", "export_onnx"]

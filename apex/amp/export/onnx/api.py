@@ -1,18 +1,36 @@
-"""The public call."""
+"""The public call, and the checks of its arguments, which come before any slow work."""
 
+import dataclasses
+import inspect
 import os
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 
-from apex.amp.export.onnx import options
+from apex import _torch_private
 from apex.amp.export.onnx.calls import example_call, require_dynamic, sample_calls
-from apex.amp.export.onnx.destination import Destination
-from apex.amp.export.onnx.report import ExportReport
-from apex.amp.export.onnx.request import Request
-from apex.amp.export.onnx.subject import Selector, input_device, select_modules, unwrap, with_fp32_script
-from apex.amp.export.onnx.worker import worker
+from apex.amp.model import half_dtype_of, kept_modules, select_modules
+from apex.onnx.api import conversion
+from apex.onnx.job import OLDEST_OPSETS, PACKAGES, Metric, Options, require_packages
+from apex.onnx.report import Report
+
+Selector = torch.nn.Module | type[torch.nn.Module] | str
+
+_PRECISIONS = ("fp16", "bf16", "fp32")
+_BF16_CONV_OPSET = 22
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class ExportReport(Report):
+    """What was written and how it was checked. It prints as a table."""
+
+    captured: tuple[Any, ...]  # as in export_mode()
+
+    def _rows(self) -> dict[str, list[str]]:
+        return super()._rows() | {
+            "captured tensors": [str(tensor.path) for tensor in self.captured] or ["none"]
+        }
 
 
 def export_onnx(
@@ -25,6 +43,9 @@ def export_onnx(
     keep_fp32: Iterable[Selector] | Selector = (),
     tolerance: float = 2e-2,
     verify: bool = True,
+    io: str = "fp32",
+    provider: str | None = None,
+    metric: Metric | None = None,
     **torch_onnx_export_kwargs: Any,
 ) -> ExportReport:
     """Write `model` as a half-size ONNX file, and show that the file is right.
@@ -33,8 +54,8 @@ def export_onnx(
         print(report)
 
     Weights are stored in 16 bits, and only what would overflow or lose accuracy computes in fp32.
-    Float inputs and outputs are fp32. The model is exported in eval mode and left as it was, and an
-    earlier file is replaced only once the new one has passed.
+    The model is exported in eval mode and left as it was, and an earlier file is replaced only once the
+    new one has passed.
 
     Args:
         model: Any module, initialised with amp or not. DataParallel, DDP and torch.compile are unwrapped.
@@ -44,37 +65,103 @@ def export_onnx(
             bfloat16, and otherwise "fp16".
         samples: More inputs, each laid out like `args`, to measure ranges and error on.
         keep_fp32: Modules, module classes or name patterns ("encoder.*.norm") that compute in fp32.
-        tolerance: The most that an output may differ from the fp32 model's, as the largest difference
-            over the largest expected value.
-        verify: False chooses precisions in the same way, but checks nothing.
+        tolerance, verify, io, provider, metric: As for `apex.onnx.convert`.
         torch_onnx_export_kwargs: Passed on, such as `kwargs`, `dynamic_shapes`, `input_names`, `dynamo`.
 
     Raises:
         VerificationError: The file failed a check and was not written.
     """
-    options.require_packages()
-    options.check_model(model)
-    options.check_tolerance(tolerance)
-    inner = unwrap(model)
-    precision = options.choose_precision(precision, model, inner)
-    exporter = options.exporter_options(inner, precision, torch_onnx_export_kwargs)
+    require_packages("amp.export_onnx", (*PACKAGES, "onnxscript"))
+    _check_model(model)
+    inner = _unwrap(model)
+    options = Options(_choose_precision(precision, model, inner), io, tolerance, provider, verify)
+    exporter = _exporter_options(inner, options.precision, torch_onnx_export_kwargs)
     # torch orders keywords as `forward` does in just these cases, and input_names follow that order.
     reorder = not exporter["dynamo"] or bool(
         exporter.get("dynamic_axes") and not exporter.get("dynamic_shapes")
     )
     example = example_call(inner, args, exporter.pop("kwargs", None), reorder=reorder)
-    if device := input_device(model):
+    if device := _input_device(model):
         example = example.replacing({index: x.to(device) for index, x in example.tensors.items()})
     calls = sample_calls(example, samples)
     if not (exporter.get("dynamic_shapes") or exporter.get("dynamic_axes")):
         for number, call in enumerate(calls):
             require_dynamic(f"samples[{number}]", call, example, dict.fromkeys(example.tensors, ()))
-    kept = select_modules(model, keep_fp32)
-    destination = Destination(f)
-    request = Request(
-        with_fp32_script(inner), example, calls, precision, kept, float(tolerance), verify, exporter
-    )
-    with destination.scratch() as scratch, worker(scratch / "worker.log") as build:
-        from apex.amp.export.onnx.pipeline import run  # needs the optional packages
+    if exporter.get("input_names"):
+        exporter["input_names"] = example.bind_names(inner, exporter["input_names"])
+    chosen = select_modules([inner, model], keep_fp32).union(kept_modules(inner))
+    kept = {name for name, module in inner.named_modules(remove_duplicate=False) if module in chosen}
+    with conversion("export_onnx", f, options, metric) as running:
+        from apex.amp.export.onnx.cases import Export  # needs the optional packages
 
-        return run(request, destination, scratch, build)
+        running.callbacks.announce("exporting in fp32")
+        export = Export(inner, example, calls, exporter, running.scratch)
+        report = running.finish(
+            export.source, export.cases, export.nodes_of(kept), export.origin, export.unseen
+        )
+    return ExportReport(**vars(report), captured=export.captured)
+
+
+def _check_model(model: object) -> None:
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}: wrap it in one.")
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
+            raise ValueError(f"{name} has no values yet: load the weights, or run a lazy module once.")
+
+
+def _choose_precision(precision: str | None, given: torch.nn.Module, model: torch.nn.Module) -> str:
+    if precision is None:
+        trained_in = half_dtype_of(given) or half_dtype_of(model)
+        stored_in = {parameter.dtype for parameter in model.parameters()}
+        return "bf16" if torch.bfloat16 in ({trained_in} if trained_in else stored_in) else "fp16"
+    if precision not in _PRECISIONS:
+        raise ValueError(f"precision must be None or one of {_PRECISIONS}, not {precision!r}.")
+    return precision
+
+
+def _check_opset(opset: object, precision: str) -> None:
+    from onnx.defs import onnx_opset_version
+
+    oldest, newest = OLDEST_OPSETS[precision], onnx_opset_version()
+    if opset is not None and not (isinstance(opset, int) and oldest <= opset <= newest):
+        raise ValueError(
+            f"opset_version must be an int from {oldest} to {newest} for {precision}, not {opset!r}."
+        )
+
+
+def _exporter_options(model: torch.nn.Module, precision: str, given: dict[str, Any]) -> dict[str, Any]:
+    """`given`, checked and with `dynamo` decided."""
+    known = inspect.signature(torch.onnx.export).parameters
+    if unknown := sorted(given.keys() - known.keys()):
+        raise TypeError(f"Neither export_onnx nor torch.onnx.export has an argument named {unknown[0]!r}.")
+    if not given.get("export_params", True):
+        raise ValueError("export_params=False leaves no weights to shrink or verify: use torch.onnx.export.")
+    if given.get("training", torch.onnx.TrainingMode.EVAL) != torch.onnx.TrainingMode.EVAL:
+        raise ValueError("export_onnx exports in eval mode: drop `training`, or use torch.onnx.export.")
+    _check_opset(given.get("opset_version"), precision)
+    is_scripted = isinstance(model, torch.jit.ScriptModule)
+    options = {"dynamo": not is_scripted} | given
+    if options["dynamo"] and is_scripted:
+        raise ValueError("torch's default exporter does not take TorchScript modules: pass dynamo=False.")
+    if not options["dynamo"] and options.get("dynamic_shapes"):
+        raise ValueError("The TorchScript exporter (dynamo=False) takes dynamic_axes, not dynamic_shapes.")
+    if precision == "bf16" and options["dynamo"] and options.get("opset_version") is None:
+        options["opset_version"] = _BF16_CONV_OPSET
+    return options
+
+
+def _unwrap(model: torch.nn.Module) -> torch.nn.Module:
+    while True:
+        if isinstance(model, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
+            model = model.module
+        elif (inner := _torch_private.uncompiled(model)) is not model:
+            model = inner
+        else:
+            return model
+
+
+def _input_device(model: torch.nn.Module) -> torch.device | None:
+    """Where the parallel wrapper around the model, if any, would have moved its inputs."""
+    model = _torch_private.uncompiled(model)
+    return next(model.parameters(), torch.empty(0)).device if getattr(model, "device_ids", None) else None

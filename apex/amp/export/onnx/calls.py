@@ -31,6 +31,15 @@ class Call:
     def replacing(self, leaves: Mapping[int, Any]) -> "Call":
         return Call([leaves.get(index, leaf) for index, leaf in enumerate(self.leaves)], self.structure)
 
+    def with_arrays(self, arrays: Mapping[int, np.ndarray]) -> "Call":
+        """The reverse of `to_numpy`, for each tensor."""
+
+        def like(tensor: torch.Tensor, array: np.ndarray) -> torch.Tensor:
+            made = torch.tensor(array, device=tensor.device)
+            return torch.view_as_complex(made) if tensor.is_complex() else made
+
+        return self.replacing({index: like(tensor, arrays[index]) for index, tensor in self.tensors.items()})
+
     def differs_from(self, other: "Call") -> bool:
         return not all(torch.equal(tensor, other.leaves[index]) for index, tensor in self.tensors.items())
 
@@ -51,6 +60,14 @@ class Call:
             count = len(pytree.tree_leaves(argument))
             names += [name] if count == 1 else [f"{name}_{index}" for index in range(count)]
         return names
+
+    def bind_names(self, model: torch.nn.Module, names: Sequence[str]) -> list[str]:
+        """torch hands out `input_names` in order. Here the name of an argument goes to that argument."""
+        own = [name for index, name in enumerate(self.leaf_names(model)) if index in self.tensors]
+        if len(names) > len(own) or all(name == own[i] or name not in own for i, name in enumerate(names)):
+            return list(names)
+        others = iter(name for name in names if name not in own)
+        return [name if name in names else next(others, name) for name in own]
 
 
 def example_call(

@@ -1,83 +1,195 @@
-"""Pair inputs with the fp32 model's outputs, in the form in which the graph takes and gives them."""
+"""What the converter gets from a PyTorch model: its fp32 graph, and inputs paired with its outputs."""
 
-from collections.abc import Sequence
+import contextlib
+import itertools
+import shutil
+import threading
+import warnings
+from collections.abc import Callable, Collection, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
-from apex.amp.export.onnx import probe
+from apex.amp.export.mode import export_mode
+from apex.amp.export.onnx import capture
 from apex.amp.export.onnx.calls import Call, require_dynamic, to_numpy
-from apex.amp.export.onnx.capture import ANY_SIZE, Capture
-from apex.amp.export.onnx.graph.job import PASSED, Case, unverified
-from apex.amp.export.onnx.graph.values import name_of
-from apex.amp.export.onnx.reference import run_eagerly
+from apex.amp.export.onnx.reference import evaluating, run_eagerly, undoing_forward, with_fp32_script
+from apex.amp.stand_ins import fp32_weights
+from apex.onnx import files
+from apex.onnx.graph import name_of
+from apex.onnx.job import PASSED, Case, Origin, unverified
+from apex.onnx.samples import has_nan, is_sorted, made_up_label, varied
+
+Leaves = dict[int, np.ndarray]
+# For each leaf, the sizes that each of its dynamic axes may have.
+DynamicAxes = Mapping[int, Mapping[int, range]]
+
+# torch's exporters keep their state in globals, and two exports may be of one model.
+_LOCK = threading.RLock()
 
 
-class Cases:
-    def __init__(self, model: torch.nn.Module, capture: Capture, example: Call, results: list[Any]) -> None:
-        self._model = model
-        self._example = example
-        self._outputs = capture.outputs
-        inputs = {name_of(value): value for value in capture.model.graph.inputs}
-        self._types = {name: value.dtype.numpy() for name, value in inputs.items() if value.dtype}
-        self._leaves = dict(zip(inputs, capture.inputs, strict=True))
-        self._axes = {
-            index: {
-                axis: capture.sizes.get((index, axis), ANY_SIZE)
-                for axis, size in enumerate(inputs[name].shape or ())
-                if not isinstance(size, int)
-            }
-            for name, index in self._leaves.items()
-        }
-        self.samples = [self._case("the example input", example, results)]
-        self._needs_second_size = any(self._axes.values())
-        self._has_second_input = False
-        if (count := len(capture.model.graph.outputs)) != len(self._outputs):
-            raise ValueError(
-                f"The model returns {len(self._outputs)} values, but the graph has {count} outputs. "
-                "Return tensors, alone or in tuples: a scripted list becomes one ONNX sequence."
-            )
+class Export:
+    """Leaves the graph on disk, so that none of the exporter's copies of the weights stays in memory."""
 
-    def add_samples(self, calls: Sequence[Call]) -> None:
-        for number, call in enumerate(calls):
-            label = f"samples[{number}]"
-            require_dynamic(label, call, self._example, self._axes)
-            self.samples.append(self._case(label, call, run_eagerly(self._model, call)))
-        self._has_second_input = any(call.differs_from(self._example) for call in calls)
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        example: Call,
+        samples: list[Call],
+        options: dict[str, Any],
+        scratch: Path,
+    ) -> None:
+        self._model, self._example = with_fp32_script(model), example
+        self.source = scratch / "fp32" / "model.onnx"
+        with self._in_fp32() as export:
+            results = run_eagerly(self._model, example)
+            self._capture(options, results, scratch / "traced")
+            self.cases = [self._case("the example input", example, results)]
+            for number, call in enumerate(samples):
+                require_dynamic(label := f"samples[{number}]", call, example, self._axes)
+                self.cases.append(self._case(label, call, run_eagerly(self._model, call)))
+        self.captured = tuple(export.captured)
+        self._has_second_input = any(call.differs_from(example) for call in samples)
         # Real inputs know better than made-up ones which sizes the model is for.
-        self._needs_second_size &= not all(
-            any(call.leaves[index].shape[axis] != self._example.leaves[index].shape[axis] for call in calls)
+        self._needs_second_size = not all(
+            any(call.leaves[index].shape[axis] != example.leaves[index].shape[axis] for call in samples)
             for index in self._axes
             for axis in self._axes[index]
         )
 
+    def nodes_of(self, modules: Collection[str]) -> list[str]:
+        nodes = [node for node, module in self.origin.modules.items() if module in modules]
+        if modules and not nodes:
+            warnings.warn("export_onnx: no node of the graph comes from a module in keep_fp32.", stacklevel=3)
+        return nodes
+
     def unseen(self, seed: int) -> tuple[Case | None, str]:
         """A made-up input that the model accepts, and the status of the check that it serves."""
-        axes = self._axes if self._needs_second_size else {}
-        for call, is_resized in probe.candidates(self._example, axes, seed):
-            try:
-                results = run_eagerly(self._model, call, made_up=True)
-            except Exception:  # any refusal only means that this guess was no valid input
-                continue
-            shapes = ", ".join(str(tuple(tensor.shape)) for tensor in call.tensors.values())
-            case = self._case(f"a made-up input of shape {shapes}", call, results)
-            if _has_nan(case) and not _has_nan(self.samples[0]):
-                continue
-            if self._needs_second_size and not is_resized:
-                return case, unverified("the model refused every second size tried; pass one in `samples`")
-            return case, PASSED
-        if not self._example.tensors or (self._has_second_input and not self._needs_second_size):
+        given = {index: to_numpy(tensor) for index, tensor in self._example.tensors.items()}
+        resized = _resized(given, self._axes) if self._needs_second_size else ()
+        with self._in_fp32():
+            for sized in (*resized, given):
+                for arrays in itertools.chain(varied(sized, seed), [] if sized is given else [sized]):
+                    call = self._example.with_arrays(arrays)
+                    try:
+                        results = run_eagerly(self._model, call, made_up=True)
+                    except Exception:  # any refusal only means that this guess was no valid input
+                        continue
+                    case = self._case(made_up_label(call.tensors), call, results)
+                    if has_nan(case.expected or {}) and not has_nan(self.cases[0].expected or {}):
+                        continue
+                    if self._needs_second_size and sized is given:
+                        return case, unverified(
+                            "the model refused every second size tried; pass one in `samples`"
+                        )
+                    return case, PASSED
+        if not given or (self._has_second_input and not self._needs_second_size):
             return None, PASSED
         return None, unverified("the model refused every made-up input; pass real ones in `samples`")
 
+    @contextlib.contextmanager
+    def _in_fp32(self) -> Iterator[Any]:
+        with _LOCK, evaluating(self._model), export_mode("fp32") as export, fp32_weights([self._model]):
+            yield export
+
+    def _capture(self, options: dict[str, Any], results: list[Any], folder: Path) -> None:
+        model = self._model
+        for path in (folder, self.source.parent):
+            path.mkdir()
+        with undoing_forward(model):
+            if options["dynamo"]:
+                captured = capture.capture_with_dynamo(model, self._example, options)
+            else:
+                captured = capture.capture_with_torchscript(model, self._example, options, results, folder)
+        graph = captured.model.graph
+        asked, written = options.get("opset_version"), graph.opset_imports.get("")
+        if asked and written != asked:
+            message = f"export_onnx: torch could not convert to opset {asked}, and wrote {written}."
+            warnings.warn(f"{message} dynamo=False reaches older opsets.", stacklevel=4)
+        if len(graph.outputs) != len(captured.outputs):
+            raise ValueError(
+                f"The model returns {len(captured.outputs)} values, but the graph has {len(graph.outputs)} "
+                "outputs. Return tensors, alone or in tuples: a scripted list becomes one ONNX sequence."
+            )
+        weights = capture.optimize(captured.model, model, options)
+        self.origin = Origin(
+            capture.modules_of_nodes(graph, model, weights),
+            weights,
+            external_data=options.get("external_data", options["dynamo"]),
+            initializers_as_inputs=bool(options.get("keep_initializers_as_inputs")),
+        )
+        inputs = dict(zip(graph.inputs, captured.inputs, strict=True))
+        self._inputs = {
+            name_of(value): (index, value.dtype.numpy() if value.dtype else None)
+            for value, index in inputs.items()
+        }
+        self._outputs = dict(zip(map(name_of, graph.outputs), captured.outputs, strict=True))
+        self._axes = {
+            index: {
+                axis: captured.sizes.get((index, axis), capture.ANY_SIZE)
+                for axis, size in enumerate(value.shape or ())
+                if not isinstance(size, int)
+            }
+            for value, index in inputs.items()
+        }
+        # Stack traces can outweigh the weights of a small model, and they hold the paths of this machine.
+        ClearMetadataAndDocStringPass()(captured.model)
+        files.save(captured.model, self.source, external_data=True)
+        shutil.rmtree(folder, ignore_errors=True)
+
     def _case(self, label: str, call: Call, results: list[Any]) -> Case:
         feeds = {
-            name: to_numpy(call.leaves[index]).astype(self._types[name], copy=False)
-            for name, index in self._leaves.items()
+            name: np.asarray(to_numpy(call.leaves[i]), dtype) for name, (i, dtype) in self._inputs.items()
         }
-        return Case(label, feeds, [to_numpy(results[index]) for index in self._outputs])
+        return Case(label, feeds, {name: to_numpy(results[index]) for name, index in self._outputs.items()})
 
 
-def _has_nan(case: Case) -> bool:
-    return any(array.dtype.kind == "f" and np.isnan(array).any() for array in case.expected)
+def _resized(given: Leaves, axes: DynamicAxes) -> Iterator[Leaves]:
+    """Axes of equal size stay equal. Smaller comes first: it is cheaper, and within any position table."""
+    largest_integers = [int(x.max()) for x in given.values() if x.dtype.kind in "iu" and x.size]
+
+    def step(size: int, *, far: bool) -> int:
+        stride = 32 if size % 32 == 0 and size > 32 else 1
+        smaller = max(size // (2 * stride) * stride, 2) if far else size - stride
+        is_indexed = any(smaller <= value <= size for value in largest_integers)
+        if size > 2 and not is_indexed:
+            return smaller
+        return step(size, far=False) if far else size + stride
+
+    rules: list[Callable[[int], int]] = [
+        lambda size: step(size, far=True),  # one step away, a size that tracing fixed errs too little to show
+        lambda size: step(size, far=False),
+        lambda size: 2 * size,
+        lambda size: max(size // 2, 1),
+    ]
+    old = {(index, axis): given[index].shape[axis] for index in axes for axis in axes[index]}
+    subsets = [[pair for pair in old if old[pair] == size] for size in sorted(set(old.values()))]
+    seen = []
+    for chosen, rule in itertools.product([list(old), *subsets], rules):
+        sizes = {pair: rule(old[pair]) for pair in chosen}
+        allowed = all(size in axes[index][axis] and old[index, axis] for (index, axis), size in sizes.items())
+        if allowed and sizes not in seen and any(size != old[pair] for pair, size in sizes.items()):
+            seen.append(sizes)
+            arrays = dict(given)
+            for (index, axis), size in sizes.items():
+                # Each slice is repeated in place, so whatever was sorted stays sorted.
+                arrays[index] = arrays[index].take(
+                    np.arange(size) * min(old[index, axis], size) // size, axis
+                )
+            changes = {old[pair]: size for pair, size in sizes.items()}
+            yield {index: _relengthed(array, changes) for index, array in arrays.items()}
+
+
+def _relengthed(array: np.ndarray, changes: Mapping[int, int]) -> np.ndarray:
+    """In a list of lengths, a sequence that filled its axis still does."""
+    if array.ndim != 1 or array.dtype.kind not in "iu" or not array.size or not is_sorted(array):
+        return array
+    longest = int(array.max())
+    if longest <= 2 or longest not in changes:
+        return array
+    return np.where(array == longest, changes[longest], np.minimum(array, changes[longest])).astype(
+        array.dtype
+    )

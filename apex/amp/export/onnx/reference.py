@@ -1,6 +1,7 @@
 """Run the model for reference values: in true fp32, safely on a GPU, and unnoticed by other threads."""
 
 import contextlib
+import copy
 import random
 import threading
 from collections.abc import Iterator
@@ -32,6 +33,16 @@ _ASSERTING = (
     "multinomial",
     "poisson",
 )
+
+
+def with_fp32_script(model: torch.nn.Module) -> torch.nn.Module:
+    """TorchScript's weights cannot be swapped for a while, so a 16-bit scripted model is copied."""
+    if isinstance(model, torch.jit.ScriptModule):
+        dtypes = {tensor.dtype for tensor in (*model.parameters(), *model.buffers())}
+        if dtypes & {torch.float16, torch.bfloat16}:
+            with torch.no_grad():
+                return copy.deepcopy(model).float()
+    return model
 
 
 @contextlib.contextmanager
@@ -67,8 +78,7 @@ def undoing_forward(model: torch.nn.Module) -> Iterator[None]:
     try:
         yield
     finally:
-        modules.note_changes(None)
-        modules.restore()
+        modules.undo_all()
 
 
 def run_eagerly(model: torch.nn.Module, call: Call, *, made_up: bool = False) -> list[Any]:
@@ -104,7 +114,11 @@ class _ReferenceOps(_torch_private.ThreadDispatchMode):
         self._generators: dict[torch.device, torch.Generator] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        # Inside TorchScript, function modes are still on, and would take these ops for the model's own.
+        with _torch_private.without_function_modes():
+            return self._run(func, args, kwargs or {})
+
+    def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
         if not hasattr(func, "overloadpacket"):  # torch.cond and its kin
             return func(*(self._watched(arg) if callable(arg) else arg for arg in args), **kwargs)
         name = func.overloadpacket.__name__

@@ -1,1 +1,0 @@
-"""Everything that works on the ONNX graph alone. It runs in the worker process, so it imports no torch."""

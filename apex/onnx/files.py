@@ -1,0 +1,178 @@
+"""Read a file that nobody vouches for, and write one that other programs can read."""
+
+import functools
+import math
+import os
+from pathlib import Path, PureWindowsPath
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+
+from apex.onnx.graph import graphs_of, initializers_of, lazy, reads_of, subgraphs_of
+
+MAX_NESTING = 24  # of branches, loops and functions
+MAX_NODES = 1_000_000  # with functions inlined
+_MAX_SPARSE_ELEMENTS = 1 << 28
+# Protocol buffers end at 2 GiB, and the graph needs some of that.
+_SINGLE_FILE_LIMIT = 1_900_000_000
+# External data starts on a page, so that it can be mapped. Smaller tensors stay in the file, where shape
+# inference can read them.
+_PAGE = 4096
+
+
+def load(path: Path) -> tuple[ir.Model, set[Path]]:
+    """The model, and the files of its external data. Raises with a message that names the file."""
+    if not path.is_file():
+        raise FileNotFoundError(f"There is no file {str(path)!r}: give the path of an ONNX file.")
+    try:
+        model = _parse(path)
+        _check_limits(model)
+        return model, _attach_data(model, path)
+    except ValueError as error:
+        raise ValueError(f"{path} {error}") from None
+
+
+def _parse(path: Path) -> ir.Model:
+    try:
+        proto = onnx.load(path, "protobuf", load_external_data=False)
+        if not (proto.graph.output and proto.opset_import):
+            raise DecodeError
+    except DecodeError:
+        raise ValueError(
+            f"is truncated, is no ONNX file, or nests more than {MAX_NESTING} graphs. Download or export it "
+            "again; if it came from Git LFS, run `git lfs pull`."
+        ) from None
+    _densify(proto.graph)
+    try:
+        model = ir.from_proto(proto)
+        model.graph.sort()
+        for value in (*model.graph.outputs, *(value for node in model.graph for value in reads_of(node))):
+            if not (value.producer() or value.is_graph_input() or value.is_initializer()):
+                raise ValueError(f"nothing gives the value {value.name!r}")
+    except Exception as error:
+        while error.__cause__:
+            error = error.__cause__  # type: ignore[assignment]
+        raise ValueError(f"is not valid ONNX: {error!s:.300}. Export it again.") from None
+    model.opset_imports.setdefault("", 13)  # for the Casts
+    return model
+
+
+def _densify(graph: onnx.GraphProto) -> None:
+    """onnx_ir has no sparse tensors."""
+
+    def dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
+        if (
+            math.prod(sparse.dims) > _MAX_SPARSE_ELEMENTS
+            or sparse.values.external_data
+            or sparse.indices.external_data
+        ):
+            raise ValueError(
+                f"has a sparse tensor that is external or past {_MAX_SPARSE_ELEMENTS:,} elements."
+            )
+        values, indices = map(onnx.numpy_helper.to_array, (sparse.values, sparse.indices))
+        array = np.zeros(tuple(sparse.dims), values.dtype)
+        array.flat[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), array.shape)] = (
+            values
+        )
+        return onnx.numpy_helper.from_array(array, sparse.values.name)
+
+    graph.initializer.extend(map(dense, graph.sparse_initializer))
+    del graph.sparse_initializer[:]
+    for attribute in (attribute for node in graph.node for attribute in node.attribute):
+        if attribute.HasField("g"):
+            _densify(attribute.g)
+        elif attribute.name == "sparse_value":
+            attribute.CopyFrom(onnx.helper.make_attribute("value", dense(attribute.sparse_tensor)))
+
+
+def _check_limits(model: ir.Model) -> None:
+    @functools.cache
+    def count(graph: ir.Graph | ir.Function, depth: int) -> int:
+        if depth > MAX_NESTING:
+            raise ValueError(f"nests branches, loops or functions more than {MAX_NESTING} deep: flatten it.")
+        inner: list[ir.Graph | ir.Function] = [subgraph for node in graph for subgraph in subgraphs_of(node)]
+        inner += [model.functions[key] for node in graph if (key := node.op_identifier()) in model.functions]
+        return len(graph) + sum(count(body, depth + 1) for body in inner)
+
+    if count(model.graph, 0) > MAX_NODES:
+        raise ValueError(f"has more than {MAX_NODES:,} nodes once its functions are inlined: split it.")
+
+
+def _attach_data(model: ir.Model, path: Path) -> set[Path]:
+    """Check each tensor's data, and point the external ones at their real files."""
+    locate = functools.cache(functools.partial(_locate, path))
+    found = set()
+
+    def attached(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        if not isinstance(tensor, ir.ExternalTensor):
+            try:
+                if tensor.dtype != ir.DataType.STRING and len(tensor.tobytes()) != tensor.nbytes:
+                    raise ValueError
+            except (TypeError, ValueError):
+                raise ValueError(
+                    f"has broken data for the tensor {tensor.name!r}. Export it again."
+                ) from None
+            return tensor
+        data, start = locate(os.fspath(tensor.location)), tensor.offset or 0
+        if (
+            tensor.length not in (None, tensor.nbytes)
+            or not 0 <= start <= data.stat().st_size - tensor.nbytes
+        ):
+            raise ValueError(
+                f"needs other data for {tensor.name!r} than {str(tensor.location)!r} holds. That file is "
+                "truncated, or another model's: download or export both again."
+            )
+        found.add(data)
+        # With no base folder, onnx_ir leaves the checks to us: its own refuse Hugging Face's cache.
+        external = ir.ExternalTensor(
+            data, start, tensor.nbytes, tensor.dtype, shape=tensor.shape, name=tensor.name
+        )
+        return (
+            external
+            if tensor.nbytes >= _PAGE
+            else ir.external_data.convert_tensors_from_external([external])[0]
+        )
+
+    for graph in graphs_of(model):
+        for node in graph:
+            for attr in list(node.attributes.values()):
+                if attr.type == ir.AttributeType.TENSOR and not attr.is_ref():
+                    node.attributes[attr.name] = ir.AttrTensor(attr.name, attached(attr.value))
+        for value in graph.initializers.values():
+            assert value.const_value is not None
+            value.const_value = attached(value.const_value)
+    return found
+
+
+def _locate(path: Path, location: str) -> Path:
+    parts = PureWindowsPath(location)  # knows both separators
+    data = Path(os.path.realpath(path.parent / location))
+    if (
+        parts.anchor
+        or ".." in parts.parts
+        or not any(map(data.is_relative_to, (path.parent.resolve(), path.resolve().parent)))
+    ):
+        raise ValueError(
+            f"keeps its external data at {location!r}, which is absolute or leads outside the model's "
+            "folder. Put the data beside the model, and save it again with that relative location."
+        )
+    if not data.is_file():
+        raise FileNotFoundError(f"{path} needs its external data, {location!r}: copy that file beside it.")
+    return data
+
+
+def save(model: ir.Model, path: Path, *, external_data: bool) -> int:
+    """Returns the number of bytes written. A model too large for one file gets external data in any case."""
+    data = path.with_name(f"{path.name}.data")
+    data.unlink(missing_ok=True)
+    sizes = [value.const_value.nbytes for value in initializers_of(model) if value.const_value is not None]
+    if (external_data and max(sizes, default=0) >= _PAGE) or sum(sizes) > _SINGLE_FILE_LIMIT:
+        ir.save(model, path, "protobuf", data.name, _PAGE, alignment=_PAGE, align_threshold=0)
+        return path.stat().st_size + data.stat().st_size
+    for value in initializers_of(model):
+        if isinstance(tensor := value.const_value, ir.ExternalTensor):
+            value.const_value = lazy(tensor, tensor.dtype, np.asarray)
+    ir.save(model, path, "protobuf")
+    return path.stat().st_size

@@ -1,0 +1,348 @@
+"""Valid files of many makes."""
+
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from L0.run_onnx.models import (
+    MLP,
+    RESULT,
+    SOURCE,
+    assert_right,
+    build,
+    count,
+    error,
+    mlp,
+    normal,
+    rows,
+    run,
+    run_rounded,
+    shrink,
+    types_of,
+    weight,
+    write,
+)
+from onnx import helper, numpy_helper
+from onnxruntime import quantization
+
+from apex import amp
+from apex.onnx import convert, files, pipeline
+
+
+@pytest.mark.parametrize("opset", [9, 11, 13, 21])
+def test_names_axes_opset_and_metadata_are_kept(opset):
+    model = mlp(opset)
+    model.doc_string, model.producer_name, model.graph.output[0].doc_string = "doc", "maker", "scores"
+    helper.set_model_props(model, {"labels": "cat,dog"})
+    onnx.save(model, SOURCE)
+    report = shrink()
+    result = onnx.load(RESULT)
+    for field in ("doc_string", "producer_name", "metadata_props", "opset_import"):
+        assert getattr(result, field) == getattr(model, field)
+    assert (result.graph.input, result.graph.output) == (model.graph.input, model.graph.output)
+    assert report.verified and report.size_ratio < 0.52 and report.casts == count("Cast") == 2
+    assert report.multiply_adds == report.half_multiply_adds == 2 * 4 * 64 * 64
+    assert_right()
+
+
+def as_inputs(model):
+    model.ir_version = 3
+    model.graph.input.extend(
+        helper.make_tensor_value_info(t.name, 1, t.dims) for t in model.graph.initializer
+    )
+
+
+def as_constants(model):
+    nodes = [helper.make_node("Constant", [], [t.name], value=t) for t in model.graph.initializer]
+    nodes += model.graph.node
+    del model.graph.node[:], model.graph.initializer[:]
+    model.graph.node.extend(nodes)
+
+
+def as_sparse(model):
+    dense = numpy_helper.to_array(model.graph.initializer.pop())
+    values, indices = numpy_helper.from_array(dense.ravel()[::2], "b"), np.arange(0, dense.size, 2)
+    model.graph.sparse_initializer.append(
+        helper.make_sparse_tensor(values, numpy_helper.from_array(indices), dense.shape)
+    )
+
+
+def unnamed_and_unsorted(model):
+    model.graph.node.reverse()
+    for node in model.graph.node:
+        node.name = ""
+
+
+def with_stale_shapes(model):
+    model.graph.value_info.append(helper.make_tensor_value_info("h", 1, [1, 5]))
+
+
+@pytest.mark.parametrize(
+    "change", [as_inputs, as_constants, as_sparse, unnamed_and_unsorted, with_stale_shapes]
+)
+def test_ways_of_writing_the_same_model(change):
+    change(model := mlp(9 if change is as_inputs else 17))
+    onnx.save(model, SOURCE)
+    report = shrink()
+    assert report.verified and report.size_ratio < 0.52 and types_of("MatMul") == ["float16"] * 2
+    assert [value.name for value in onnx.load(RESULT).graph.input] == ["x"]
+    assert_right()
+
+
+def test_operators_that_an_attribute_types_and_inputs_that_stay_fp32():
+    write(
+        """g (float[n, 64] x) => (float[n, 128] y) <float[2] scales = {1, 2}> {
+            h = MatMul(x, a)
+            shape = Shape(h)
+            ones = ConstantOfShape <value = float[1] {1.5}> (shape)
+            positive = Greater(h, ones)
+            gate = Cast <to = 1> (positive)
+            zero = Mul(gate, nought)
+            diagonal = EyeLike <dtype = 1> (h)
+            like = CastLike(shape, h)
+            total = ReduceMax(like)
+            sum = Sum(h, ones, zero, diagonal, total)
+            y = Resize <mode = "nearest"> (sum, "", scales)
+        }""",
+        a=weight(scale=30),
+        nought=np.float32(0),
+    )
+    assert shrink().half_product_share == 1
+    assert_right()
+
+
+def test_branches_loops_and_scans_that_read_outer_weights():
+    write(
+        """g (float[n, 64] x, bool flag, int64 trips)
+        => (float[n, 64] y, float[t, n, 64] all, float[64] sum) {
+            h = MatMul(x, a)
+            chosen = If (flag) <
+                then_branch = yes () => (float[n, 64] r) { r = MatMul(h, b) },
+                else_branch = no () => (float[n, 64] r) { r = MatMul(h, a) }>
+            y, all = Loop (trips, "", chosen) <
+                body = step (int64 i, bool on, float[n, 64] s) => (bool c, float[n, 64] q, float[n, 64] row) {
+                    c = Identity(on)
+                    q = MatMul(s, b)
+                    row = Neg(q)
+                }>
+            sum = Scan (start, y) <num_scan_inputs = 1,
+                body = add (float[64] total, float[64] item) => (float[64] more) { more = Add(total, item) }>
+        }""",
+        a=weight(),
+        b=weight(),
+        start=normal(64),
+    )
+
+    def feeds(flag, trips):
+        return rows() | {"flag": np.array(flag), "trips": np.array(trips)}
+
+    report = shrink(feeds(True, 2), feeds(False, 0))
+    assert report.verified and report.half_products == 4 and report.size_ratio < 0.55
+    for flag in (True, False):
+        assert_right(feeds(flag, 3), runners=[run])
+
+
+def test_a_pattern_reaches_into_the_function_that_it_names():
+    write(
+        """g (float[n, 64] x) => (float[n, 64] y) {
+            [body] h = local.Layer(x, a)
+            [head] y = local.Layer(h, b)
+        }
+        <domain: "local", opset_import: ["": 17]>
+        Layer (v, w) => (r) { p = MatMul(v, w)
+            r = Tanh(p) }""",
+        domains=', "local": 1',
+        a=weight(),
+        b=weight(),
+    )
+    assert shrink(keep_fp32="he*").size_ratio < 0.55 and types_of("MatMul") == ["float16", "float"]
+    assert_right()
+
+
+def test_outputs_that_are_inputs_constants_or_sequences():
+    write(
+        """g (float[n, 64] x, seq(float[]) more) => (float[n, 64] x, float[64, 64] a, seq(float[]) parts) {
+            h = MatMul(x, a)
+            parts = SequenceInsert(more, h)
+        }""",
+        a=weight(),
+    )
+    assert shrink(rows() | {"more": [normal(64)]}).verified
+    feeds = rows() | {"more": [normal(64), normal(64)]}
+    (x, a, parts), (_, right_a, right_parts) = run(RESULT, feeds), run(SOURCE, feeds)
+    assert (x == feeds["x"]).all() and max(map(error, [a, *parts], [right_a, *right_parts])) < 1e-2
+
+
+def test_operators_of_onnxruntime_and_of_classical_learning():
+    write(
+        """g (float[n, 64] x) => (float[n, 64] y) {
+            h = MatMul(x, a)
+            g = com.microsoft.Gelu(h)
+            k = MatMul(g, b)
+            s = ai.onnx.ml.Scaler <offset = [1.0], scale = [2.0]> (k)
+            y = MatMul(s, b)
+        }""",
+        domains=', "com.microsoft": 1, "ai.onnx.ml": 1',
+        a=weight(),
+        b=weight(),
+    )
+    report = shrink()
+    assert report.verified and report.half_products == 3 and report.casts == 4
+    assert_right(runners=[run])
+
+
+def test_an_unknown_operator_leaves_the_other_outputs_checked():
+    write(
+        """g (float[n, 64] x) => (float[n, 64] y, float[n, 64] z) {
+            h = MatMul(x, a)
+            u = example.Twice(h)
+            y = MatMul(u, b)
+            z = MatMul(h, a)
+        }""",
+        domains=', "example": 1',
+        a=weight(),
+        b=weight(),
+    )
+    with pytest.warns(UserWarning, match="unverified"):
+        report = shrink()
+    assert "example::Twice" in report.checks["rounded run"] and list(report.errors) == ["z"]
+    assert report.half_products == 2 and report.size_ratio < 0.55
+    onnx.checker.check_model(RESULT, full_check=True)
+
+
+@pytest.mark.parametrize("dynamo", [True, False])
+@pytest.mark.parametrize("route", ["fp16", "bf16", "autocast"])
+def test_a_file_that_mixes_precisions_shrinks(route, dynamo):
+    model = torch.nn.Sequential(*(torch.nn.Linear(128, 128) for _ in range(3))).eval()
+    mixing = (
+        torch.autocast("cpu", torch.half)
+        if route == "autocast"
+        else amp.export_mode(route, keep_fp32=model[2])
+    )
+    with mixing:
+        torch.onnx.export(
+            model, torch.randn(4, 128), SOURCE, input_names=["x"], dynamo=dynamo, do_constant_folding=False
+        )
+    report = shrink({"x": normal(4, 128)})
+    assert report.size_ratio < 0.55 and report.half_products == (3 if route == "autocast" else 2)
+    assert onnx.load(RESULT).graph.output == onnx.load(SOURCE).graph.output
+    x = normal(4, 128)
+    assert error(run_rounded(RESULT, {"x": x})[0], model(torch.tensor(x)).detach().numpy()) < 1e-2
+
+
+def test_a_quantised_file_keeps_its_integer_products():
+    onnx.save(mlp(), "float.onnx")
+    quantization.quantize_dynamic("float.onnx", SOURCE, nodes_to_quantize=["first"])
+    report = shrink()
+    assert report.verified and report.size_ratio < 0.7 and count("MatMulInteger") == 1
+    assert_right(runners=[run])
+
+
+def test_a_product_of_dequantised_operands_is_left_for_the_runtime_to_fuse():
+    codes = (
+        np.rint(normal(64, 64, scale=2))
+        .clip(-8, 7)
+        .astype(helper.tensor_dtype_to_np_dtype(onnx.TensorProto.INT4))
+    )
+    write(
+        MLP.replace("[first]", "a = DequantizeLinear(codes, scale) [first]"),
+        21,
+        codes=codes,
+        scale=np.float32(0.0613),
+        b=weight(),
+    )
+    assert shrink().verified and types_of("MatMul") == ["float", "float16"]
+    assert_right(runners=[run])
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_fp16_inputs_and_outputs(precision):
+    onnx.save(mlp(), SOURCE)
+    assert shrink(io="fp16", precision=precision).casts == (0 if precision == "fp16" else 2)
+    feeds = rows()
+    (actual,) = run_rounded(RESULT, {"x": feeds["x"].astype(np.float16)})
+    assert actual.dtype == np.float16 and error(actual, run(SOURCE, feeds)[0]) < 2e-2
+
+
+def save_with_data(path, location="weights.bin"):
+    model = build(MLP.replace("Relu(h)", "Add(h, bias)"), a=weight(64, 67), bias=normal(67), b=weight(67, 64))
+    onnx.save(model, path, save_as_external_data=True, location=location, size_threshold=0)
+
+
+def test_external_data_stays_external_and_is_aligned():
+    save_with_data(SOURCE)
+    assert shrink().size_ratio < 0.65
+    tensors = onnx.load(RESULT, load_external_data=False).graph.initializer
+    offsets = [int(entry.value) for t in tensors for entry in t.external_data if entry.key == "offset"]
+    assert len(offsets) == 2 and all(offset % 4096 == 0 for offset in offsets)
+    assert_right()
+
+
+def test_a_large_single_file_is_read_from_disk_and_may_need_external_data(monkeypatch):
+    monkeypatch.setattr(pipeline, "_SPILL_BYTES", 0)
+    monkeypatch.setattr(files, "_SINGLE_FILE_LIMIT", 10_000)
+    onnx.save(mlp(), SOURCE)
+    assert shrink().verified and set(os.listdir()) == {SOURCE, RESULT, f"{RESULT}.data"}
+    assert_right()
+
+
+def test_links_as_in_hugging_faces_cache():
+    save_with_data(SOURCE)
+    for folder in ("blobs", "snapshot"):
+        os.mkdir(folder)
+    for name, blob in ((SOURCE, "1f"), ("weights.bin", "2e")):
+        shutil.copy(name, f"blobs/{blob}")
+        os.symlink(f"../blobs/{blob}", f"snapshot/{name}")
+    assert convert(f"snapshot/{SOURCE}", RESULT, samples=rows()).verified
+    assert_right()
+
+
+@pytest.mark.parametrize("target", ["real.onnx", "elsewhere/real.onnx"])
+def test_a_file_written_through_a_link_loads_by_both_paths(target):
+    save_with_data(SOURCE)
+    os.mkdir("elsewhere")
+    os.symlink(target, RESULT)
+    shrink()
+    feeds = rows()
+    assert Path(RESULT).is_symlink() and error(run(target, feeds)[0], run(SOURCE, feeds)[0]) < 1e-2
+    assert_right()
+
+
+def test_a_file_may_replace_itself():
+    save_with_data(RESULT, f"{RESULT}.data")
+    onnx.save(onnx.load(RESULT), SOURCE)
+    assert convert(RESULT, RESULT, samples=[rows()]).size_ratio < 0.65
+    assert_right()
+
+
+@pytest.mark.parametrize(
+    ("inputs", "start", "feeds"),
+    [
+        ("int64[batch, length] ids", "x = Gather(table, ids)", {"ids": np.array([[3, 19, 0]])}),
+        ("float[batch, length, 64] v", "x = Sqrt(v)", {"v": np.abs(normal(1, 5, 64))}),
+        ("float[batch, length] v", "x = Reshape(v, frames)", {"v": normal(2, 320)}),
+    ],
+)
+def test_without_samples_inputs_are_made_up_and_that_is_said(inputs, start, feeds):
+    text = f"g ({inputs}) => (float[batch, ?, 64] y) {{ {start} y = MatMul(x, a) }}"
+    write(text, a=weight(), table=weight(20), frames=np.array([0, -1, 64]))
+    with pytest.warns(UserWarning, match="ranges are guesses"):
+        report = convert(SOURCE, RESULT)
+    assert report.half_products == 1 and "guesses" in str(report)
+    assert_right(feeds)
+
+
+def test_a_model_that_refuses_every_guess_still_shrinks():
+    write(
+        "g (float[n] v) => (float[1, 64] y) { x = Reshape(v, shape) y = MatMul(x, a) }",
+        shape=np.array([1, 77]),
+        a=weight(77),
+    )
+    with pytest.warns(UserWarning, match="refused every made-up input|guesses|could"):
+        report = convert(SOURCE, RESULT)
+    assert not report.verified and report.size_ratio < 0.55
+    assert_right({"v": normal(77)})
