@@ -21,10 +21,7 @@ Observer = Callable[[ir.Node, Sequence[Any], Sequence[Any]], None]
 Kernel = Callable[[Arrays], Sequence[Any]]
 Scope = ChainMap[ir.Value, Any]
 
-DESCRIPTION = (
-    "an emulator, which rounds each node's result to 16 bits. It does not model a runtime that accumulates "
-    "in 16 bits, as WebGPU does, or that fuses or lacks operators: name a provider for that"
-)
+DESCRIPTION = "an emulator that rounds each result; it does not model 16-bit accumulation or missing kernels"
 # A loop that waits for convergence may never end once its values are rounded.
 MAX_TRIPS = 100_000
 _UNKNOWN = object()  # what depends on a node that cannot be run

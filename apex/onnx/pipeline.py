@@ -22,7 +22,7 @@ from apex.onnx.normalize import Source, normalize
 from apex.onnx.providers import Provider, ProviderError
 from apex.onnx.report import Layer, Report
 from apex.onnx.search import Search
-from apex.onnx.verify import Errors, error_of, is_all_nan, sketch
+from apex.onnx.verify import Errors, error_of, is_all_nan, projected, sketch
 
 _RETRIES = 2
 _MOST_WATCHED = 64
@@ -122,12 +122,19 @@ class _Candidate:
         if unseen:
             cases.append(unseen)
             errors = search.judged(search.runtime.open(self._model.clone(), self._judge.watched), unseen)
-            if errors.worst > tolerance:
-                self._calibration.add(unseen)
-                if seed > _RETRIES:
-                    raise self._blame(unseen, errors.judged)
-                return False
+            had_headroom = projected(self._results) <= tolerance
             self._results.append(errors)
+            if errors.worst > tolerance or (had_headroom and projected(self._results) > tolerance):
+                self._calibration.add(unseen)
+                if seed <= _RETRIES:
+                    return False
+            if errors.worst > tolerance:
+                raise self._blame(unseen, errors.judged)
+        if projected(self._results) > tolerance:
+            status = unverified(
+                "the error varies so much between inputs that others may miss the tolerance, even with all "
+                "arithmetic in fp32. Raise `tolerance`, or judge by a `metric`"
+            )
         self._checks = {"onnx check": self._check_with_onnx()}
         loaded, compared = self._check_with_provider(cases[-1:]), self._comparison_status()
         if provider := self._options.provider:
@@ -192,25 +199,30 @@ class _Candidate:
             return unverified("the fp32 graph could not be run")
         if not is_named and any(value.dtype == ir.DataType.BFLOAT16 for value in values_of(self._model)):
             return unverified("its CPU provider has no bf16 arithmetic")
+        (case,), tolerance = cases, self._options.tolerance
         try:
-            errors = self._search.judged(provider.open_file(self._job.staged, self._model), cases[0])
+            actual = provider.open_file(self._job.staged, self._model)(case.feeds)
         except ProviderError as error:
             if is_named or provider.can_run(self._source.model, cases):
                 raise
             return unverified(f"its CPU provider cannot run the fp32 graph either ({error})")
-        if errors.worst > self._options.tolerance:
-            advice = (
-                f"That is on {provider.name}, with default options. Raise `tolerance`, or use `keep_fp32`."
-            )
-            raise self._judge.blame_rounding(cases[0], errors.judged, {}, advice)
-        return PASSED
+        if (errors := self._judge.errors(actual, case)).worst <= tolerance:
+            return PASSED
+        # A quantised model can change that much with nothing but the provider's fusions.
+        fused = provider.open(self._source.model.clone())(case.feeds)
+        if not self._job.origin and self._judge.errors(fused, case).worst > tolerance / 2:
+            if self._judge.errors(actual, dataclasses.replace(case, expected=fused)).worst <= tolerance:
+                return PASSED
+            return unverified("the source itself gives other outputs there than node by node")
+        advice = f"That is on {provider.name}, with default options. Raise `tolerance`, or use `keep_fp32`."
+        raise self._judge.blame_rounding(case, errors.judged, {}, advice)
 
     def _blame(self, case: Case, errors: dict[str, float]) -> VerificationError:
         edges = " and fp16 inputs and outputs" if self._options.io == "fp16" else ""
         guessed = "" if self._job.samples else ", pass real samples"
         advice = (
             f"Keeping more arithmetic in fp32 does not help enough with {self._options.precision} weights"
-            f"{edges}. Raise `tolerance`{guessed}, or stay with fp32."
+            f"{edges}. Raise `tolerance`{guessed}, judge by a `metric`, or stay with fp32."
         )
         return self._judge.blame_rounding(case, errors, self._strays(case), advice)
 

@@ -25,7 +25,7 @@ from apex.onnx.normalize import Source
 from apex.onnx.plan import make_plan
 from apex.onnx.providers import Provider, ProviderError, Run
 from apex.onnx.rewrite import rewrite
-from apex.onnx.verify import Errors
+from apex.onnx.verify import Errors, projected
 
 Names = frozenset[str]
 Region = tuple[ir.Node, ...]
@@ -64,15 +64,17 @@ class Search:
         is_slow = self.runtime is not self.provider and self._calibration.ranges.elements_read > _SLOW
         if is_slow and (found := self._with_latest_regions(hazards, _AIM * tolerance)):
             return found
-        if not self._holds(self.in_fp32(hazards), tolerance):
+        if needs_weights := not self._holds(self.in_fp32(hazards), tolerance):
             hazards = self._with_exact_weights(hazards)
-        if (floor := self._worst(self.in_fp32(hazards), tolerance)) > tolerance:
+        if not self._holds(self.in_fp32(hazards), tolerance):
             return self.in_fp32(hazards)
+        floor = self._worst(self.in_fp32(hazards), tolerance)
         # Where the weights alone cost much, the arithmetic still gets a share of what they leave.
         limit = min(math.hypot(floor, _AIM * tolerance), floor + _AIM * (tolerance - floor))
         if self._holds(hazards, limit):
             return hazards
-        return self._with_cheapest_regions(hazards, limit, weights_matter=floor > tolerance * _FELT)
+        weights_matter = floor > _FELT * tolerance and not needs_weights
+        return self._with_cheapest_regions(hazards, limit, weights_matter=weights_matter)
 
     def converted(self, hazards: Hazards) -> ir.Model:
         return rewrite(self._fp32, make_plan(self._fp32, self._dtype, self._source.io, hazards))
@@ -132,7 +134,8 @@ class Search:
         return max((errors.worst for errors in self.errors(hazards, limit).values()), default=0.0)
 
     def _holds(self, hazards: Hazards, limit: float) -> bool:
-        return self._worst(hazards, limit) <= limit
+        results, tolerance = self.errors(hazards, limit).values(), self._options.tolerance
+        return all(errors.worst <= limit for errors in results) and projected(results) <= tolerance
 
     def _by_rules(self, unsupported: Collection[str]) -> Hazards:
         hazards = find_hazards(self._source, self._dtype, self._calibration.ranges)
@@ -210,13 +213,25 @@ class Search:
     def _with_exact_weights(self, hazards: Hazards) -> Hazards:
         weights, total = self._rounded_weights(hazards)
         sizes = {name_of(value): size_of(value) for value in weights}
-        found = _needed(
-            list(sizes),
-            lambda kept: self._holds(self.in_fp32(_storing(hazards, kept)), _AIM * self._options.tolerance),
-            lambda kept, done: done >= _FEWEST_TRIALS and 50 * sum(map(sizes.__getitem__, kept)) <= total,
-        )
-        # Beyond this it is no 16-bit file, and the caller should hear that the tolerance is too tight.
-        return _storing(hazards, found) if 2 * sum(map(sizes.__getitem__, found)) <= total else hazards
+
+        def share(names: Names) -> float:
+            return sum(map(sizes.__getitem__, names)) / max(total, 1)
+
+        def needed_for(limit: float) -> Names:
+            return _needed(
+                list(sizes),
+                lambda kept: self._holds(
+                    self.in_fp32(_storing(hazards, kept)), limit * self._options.tolerance
+                ),
+                lambda kept, done: done >= _FEWEST_TRIALS and share(kept) <= _SMALL_WEIGHTS / 2,
+            )
+
+        # A few weights are culprits. If it takes many, the model magnifies any rounding, and one of so many
+        # trials passes by luck. Beyond half it is no 16-bit file, and the tolerance is too tight.
+        for limit, most in ((_AIM, 2 * _SMALL_WEIGHTS), (_FELT, 1 / 2)):
+            if share(found := needed_for(limit)) <= most:
+                return _storing(hazards, found)
+        return hazards
 
 
 def _storing(hazards: Hazards, weights: Iterable[str]) -> Hazards:

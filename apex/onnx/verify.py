@@ -1,7 +1,8 @@
 """Judge a model's outputs against the right ones, and say where a failure begins."""
 
 import math
-from collections.abc import Mapping
+import statistics
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,6 +22,7 @@ _FILL_GAP = 100
 _SCALE_GAP = 8
 _MANY = 16
 _DEAD = 1e-5
+_WIDEST_SPREAD = 4  # beyond this, some samples are merely harmless
 _SKETCH_SIZE = 4096
 _NOISE = 1e-5
 _FP32_ADVICE = "Even the fp32 graph differs this much: raise `tolerance`."
@@ -115,6 +117,12 @@ class Errors:
     @property
     def worst(self) -> float:
         return max(self.judged.values(), default=0.0)
+
+
+def projected(results: Iterable[Errors]) -> float:
+    """What other inputs may reach: as far above the worst error as that is above the median."""
+    errors = [result.worst for result in results] or [0.0]
+    return max(errors) * min(max(errors) / (statistics.median(errors) or math.inf), _WIDEST_SPREAD)
 
 
 class Judge:

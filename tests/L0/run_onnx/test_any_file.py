@@ -30,7 +30,7 @@ from onnx import helper, numpy_helper
 from onnxruntime import quantization
 
 from apex import amp
-from apex.onnx import convert, files, pipeline
+from apex.onnx import convert, files, pipeline, providers
 
 
 @pytest.mark.parametrize("opset", [9, 11, 13, 21])
@@ -240,6 +240,19 @@ def test_a_quantised_file_keeps_its_integer_products():
     report = shrink()
     assert report.verified and report.size_ratio < 0.7 and count("MatMulInteger") == 1
     assert_right(runners=[run])
+
+
+def test_a_quantised_file_that_the_providers_fusions_change_is_compared_there(monkeypatch):
+    onnx.save(mlp(), SOURCE)
+    open_file = providers.Provider.open_file
+
+    def fusing(*arguments):
+        run = open_file(*arguments)
+        return lambda feeds: {name: 1.05 * output for name, output in run(feeds).items()}
+
+    monkeypatch.setattr(providers.Provider, "open_file", fusing)
+    assert shrink().verified
+    assert_right()
 
 
 def test_a_product_of_dequantised_operands_is_left_for_the_runtime_to_fuse():

@@ -34,7 +34,7 @@ def test_it_converts_and_reports_without_torch():
         "1 of 2 (50%), 50% of multiply-adds",
         "second: keep_fp32",
         "Casts",
-        "accumulates in 16 bits",
+        "does not model 16-bit accumulation",
     ):
         assert words in done.stdout
     data = json.loads(Path("report.json").read_text())

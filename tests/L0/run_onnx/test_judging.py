@@ -186,6 +186,16 @@ def test_a_metric_that_gives_no_small_number_passes_nothing(result, kind):
         shrink(metric=lambda inputs, expected, actual: result)
 
 
+def test_errors_that_vary_widely_leave_the_file_unverified():
+    def spiky(inputs, expected, actual):
+        return 0.015 if len(inputs["x"]) == 1 else 0.001
+
+    onnx.save(mlp(), SOURCE)
+    with pytest.warns(UserWarning, match="varies so much"):
+        assert not shrink(rows(), rows(), rows(1), metric=spiky).verified
+    assert_right()
+
+
 def test_a_random_output_is_unverified_and_its_products_are_in_16_bits():
     write(
         MLP.replace("r = Relu(h)", "noise = RandomNormalLike <scale = 1e-4> (h) r = Add(h, noise)"),

@@ -11,6 +11,7 @@ import torch
 from apex import _torch_private
 from apex.amp.export.onnx.calls import example_call, require_dynamic, sample_calls
 from apex.amp.model import half_dtype_of, kept_modules, select_modules
+from apex.amp.training.sharding import refuse_export
 from apex.onnx.api import conversion
 from apex.onnx.job import OLDEST_OPSETS, PACKAGES, Metric, Options, require_packages
 from apex.onnx.report import Report
@@ -73,6 +74,7 @@ def export_onnx(
     """
     require_packages("amp.export_onnx", (*PACKAGES, "onnxscript"))
     _check_model(model)
+    refuse_export(model)
     inner = _unwrap(model)
     options = Options(_choose_precision(precision, model, inner), io, tolerance, provider, verify)
     exporter = _exporter_options(inner, options.precision, torch_onnx_export_kwargs)
