@@ -1,8 +1,10 @@
 """Read a file that nobody vouches for, and write one that other programs can read."""
 
+import contextlib
 import functools
 import math
 import os
+from collections.abc import Iterator
 from pathlib import Path, PureWindowsPath
 
 import numpy as np
@@ -26,12 +28,32 @@ def load(path: Path) -> tuple[ir.Model, set[Path]]:
     """The model, and the files of its external data. Raises with a message that names the file."""
     if not path.is_file():
         raise FileNotFoundError(f"There is no file {str(path)!r}: give the path of an ONNX file.")
-    try:
+    with reading(path):
         model = _parse(path)
         _check_limits(model)
         return model, _attach_data(model, path)
-    except ValueError as error:
-        raise ValueError(f"{path} {error}") from None
+
+
+class Refusal(Exception):
+    """Why a file is refused, in words that follow its name."""
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Libraries fail in many ways on a damaged file. Each becomes a ValueError that names it."""
+    try:
+        yield
+    except Refusal as refusal:
+        raise ValueError(f"{path} {refusal}") from None
+    except (OSError, MemoryError):
+        raise
+    except Exception as error:
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        raise ValueError(
+            f"{path} is not valid ONNX: {' '.join(str(cause).split()):.300}. Export it again."
+        ) from error
 
 
 def _parse(path: Path) -> ir.Model:
@@ -40,21 +62,16 @@ def _parse(path: Path) -> ir.Model:
         if not (proto.graph.output and proto.opset_import):
             raise DecodeError
     except DecodeError:
-        raise ValueError(
+        raise Refusal(
             f"is truncated, is no ONNX file, or nests more than {MAX_NESTING} graphs. Download or export it "
             "again; if it came from Git LFS, run `git lfs pull`."
         ) from None
     _densify(proto.graph)
-    try:
-        model = ir.from_proto(proto)
-        model.graph.sort()
-        for value in (*model.graph.outputs, *(value for node in model.graph for value in reads_of(node))):
-            if not (value.producer() or value.is_graph_input() or value.is_initializer()):
-                raise ValueError(f"nothing gives the value {value.name!r}")
-    except Exception as error:
-        while error.__cause__:
-            error = error.__cause__  # type: ignore[assignment]
-        raise ValueError(f"is not valid ONNX: {error!s:.300}. Export it again.") from None
+    model = ir.from_proto(proto)
+    model.graph.sort()
+    for value in (*model.graph.outputs, *(value for node in model.graph for value in reads_of(node))):
+        if not (value.producer() or value.is_graph_input() or value.is_initializer()):
+            raise ValueError(f"nothing gives the value {value.name!r}")
     model.opset_imports.setdefault("", 13)  # for the Casts
     return model
 
@@ -68,9 +85,7 @@ def _densify(graph: onnx.GraphProto) -> None:
             or sparse.values.external_data
             or sparse.indices.external_data
         ):
-            raise ValueError(
-                f"has a sparse tensor that is external or past {_MAX_SPARSE_ELEMENTS:,} elements."
-            )
+            raise Refusal(f"has a sparse tensor that is external or past {_MAX_SPARSE_ELEMENTS:,} elements.")
         values, indices = map(onnx.numpy_helper.to_array, (sparse.values, sparse.indices))
         array = np.zeros(tuple(sparse.dims), values.dtype)
         array.flat[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), array.shape)] = (
@@ -91,13 +106,13 @@ def _check_limits(model: ir.Model) -> None:
     @functools.cache
     def count(graph: ir.Graph | ir.Function, depth: int) -> int:
         if depth > MAX_NESTING:
-            raise ValueError(f"nests branches, loops or functions more than {MAX_NESTING} deep: flatten it.")
+            raise Refusal(f"nests branches, loops or functions more than {MAX_NESTING} deep: flatten it.")
         inner: list[ir.Graph | ir.Function] = [subgraph for node in graph for subgraph in subgraphs_of(node)]
         inner += [model.functions[key] for node in graph if (key := node.op_identifier()) in model.functions]
         return len(graph) + sum(count(body, depth + 1) for body in inner)
 
     if count(model.graph, 0) > MAX_NODES:
-        raise ValueError(f"has more than {MAX_NODES:,} nodes once its functions are inlined: split it.")
+        raise Refusal(f"has more than {MAX_NODES:,} nodes once its functions are inlined: split it.")
 
 
 def _attach_data(model: ir.Model, path: Path) -> set[Path]:
@@ -111,16 +126,14 @@ def _attach_data(model: ir.Model, path: Path) -> set[Path]:
                 if tensor.dtype != ir.DataType.STRING and len(tensor.tobytes()) != tensor.nbytes:
                     raise ValueError
             except (TypeError, ValueError):
-                raise ValueError(
-                    f"has broken data for the tensor {tensor.name!r}. Export it again."
-                ) from None
+                raise Refusal(f"has broken data for the tensor {tensor.name!r}. Export it again.") from None
             return tensor
         data, start = locate(os.fspath(tensor.location)), tensor.offset or 0
         if (
             tensor.length not in (None, tensor.nbytes)
             or not 0 <= start <= data.stat().st_size - tensor.nbytes
         ):
-            raise ValueError(
+            raise Refusal(
                 f"needs other data for {tensor.name!r} than {str(tensor.location)!r} holds. That file is "
                 "truncated, or another model's: download or export both again."
             )
@@ -154,7 +167,7 @@ def _locate(path: Path, location: str) -> Path:
         or ".." in parts.parts
         or not any(map(data.is_relative_to, (path.parent.resolve(), path.resolve().parent)))
     ):
-        raise ValueError(
+        raise Refusal(
             f"keeps its external data at {location!r}, which is absolute or leads outside the model's "
             "folder. Put the data beside the model, and save it again with that relative location."
         )

@@ -10,7 +10,6 @@ import fnmatch
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,6 +19,7 @@ from onnx_ir.passes import common as passes
 
 from apex.onnx import ops
 from apex.onnx.emulator import Emulator, widen
+from apex.onnx.files import Refusal
 from apex.onnx.graph import (
     FLOAT,
     HALF_TYPES,
@@ -64,7 +64,7 @@ def normalize(model: ir.Model, job: Job) -> Source:
     """Changes `model` in place."""
     model.ir_version = max(model.ir_version, 4)  # before that, every weight had to be an input
     name_uniquely(model)
-    _mark_kept(model, job.source, job.keep_fp32)
+    _mark_kept(model, job.keep_fp32)
     described = {name_of(value) for value in values_of(model) if value.type and value.producer()}
     passes.InlinePass()(model)
     inputs = [value for value in model.graph.inputs if not value.is_initializer()]
@@ -151,7 +151,7 @@ def simplify_casts(model: ir.Model) -> None:
                 node.replace_input_with(0, same)
 
 
-def _mark_kept(model: ir.Model, path: Path, patterns: Sequence[str]) -> None:
+def _mark_kept(model: ir.Model, patterns: Sequence[str]) -> None:
     nodes = [node for graph in graphs_of(model) for node in graph]
     by_name = {name_of(node): node for node in reversed(nodes)}
     for pattern in patterns:
@@ -162,8 +162,8 @@ def _mark_kept(model: ir.Model, path: Path, patterns: Sequence[str]) -> None:
         )
         if not found:
             examples = [node.name for node in nodes if op_of(node) in ops.PRODUCTS] or list(by_name)
-            raise ValueError(
-                f"keep_fp32: no node of {path} is named like {pattern!r}. A pattern must match a whole name, "
+            raise Refusal(
+                f"has no node named like {pattern!r}. A pattern in keep_fp32 must match a whole name, "
                 f"such as {', '.join(map(repr, examples[:5]))}; '*' matches anything."
             )
         for node in (inner for outer in found for inner in nodes_in(outer)):

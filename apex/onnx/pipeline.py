@@ -63,7 +63,8 @@ def _read(job: Job) -> tuple[Source, int, bool]:
             f"{job.source} has opset {opset}, and {job.options.precision} needs {oldest} or later. Export it "
             "with a newer opset, or raise it with onnx.version_converter."
         )
-    source = normalize(model, job)
+    with files.reading(job.source):
+        source = normalize(model, job)
     if source.fault and job.origin and job.options.verify:
         raise VerificationError(f"The exported graph fails ONNX's own check: {source.fault}")
     # Files that fail ONNX's check and run all the same are common, so onnxruntime has the last word.

@@ -2,11 +2,14 @@
 
 import os
 import re
+import warnings
 from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from L0.run_onnx.models import (
     MLP,
     RESULT,
@@ -86,6 +89,24 @@ def test_a_broken_file(fault):
     made = make()
     Path(SOURCE).write_bytes(made if isinstance(made, bytes) else made.SerializeToString())
     refused(f"{SOURCE} .*{words}")
+
+
+@settings(max_examples=100)
+@given(place=st.integers(0, 999), byte=st.integers(0, 255))
+def test_a_damaged_byte_gives_a_valid_file_or_a_message(place, byte):
+    body = "k = Constant <value = float {2}> () h = MatMul(x, a) y = Mul(h, k)"
+    text = f"g (float[n, 2] x) => (float[n, 2] y) {{ {body} }}"
+    data = bytearray(build(text, a=np.eye(2, dtype=np.float32)).SerializeToString())
+    data[place % len(data)] = byte
+    Path(SOURCE).write_bytes(data)
+    try:
+        with warnings.catch_warnings(record=True):
+            report = convert(SOURCE, RESULT)
+    except ValueError as error:
+        assert str(error).startswith(SOURCE)
+    else:
+        if report.checks["onnx check"] == "passed":
+            onnx.checker.check_model(RESULT, full_check=True)
 
 
 def test_nesting_up_to_the_limit_works():
