@@ -130,7 +130,9 @@ def conversion(
         # disable=None shows the line on a terminal only.
         tqdm(bar_format=f"{title} [{{elapsed}}] {{desc}}", disable=None, leave=False) as progress,
     ):
-        callbacks = Callbacks(progress.set_description_str, metric and partial(_measure, metric), None)
+        callbacks = Callbacks(
+            progress.set_description_str, None if metric is None else partial(_measure, metric), None
+        )
         if options.provider is not None:
             call("check_provider", options.provider, callbacks)
         yield Conversion(destination, options, scratch, call, callbacks)

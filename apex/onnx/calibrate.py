@@ -40,6 +40,7 @@ class Calibration:
         self.emulator.cannot_run.clear()
         self.cases.append(self._referenced(case, self.ranges))
         self.cannot_run |= self.emulator.cannot_run
+        self.emulator.skips_loops = "Loop" in self.cannot_run  # waiting for it once is enough
 
     def unseen(self, seed: int) -> tuple[Case | None, str]:
         """An input that has taken no part in the choice, and the status of the check that it serves."""
@@ -114,9 +115,10 @@ class Ranges:
 
     def __call__(self, node: ir.Node, inputs: Sequence[Any], results: Sequence[Any]) -> None:
         name, op = name_of(node), op_of(node)
-        if name not in self.reached and isinstance(results[0], np.ndarray):
+        if name not in self.sketches and isinstance(results[0], np.ndarray):
             self.sketches[name] = sketch(results[0])
-        self.reached.add(name)
+        if any(getattr(result, "size", 1) for result in results):  # an empty result shows no range
+            self.reached.add(name)
         self.elements_read += sum(getattr(array, "size", 0) for array in inputs) + _NODE_COST
         fed = [
             (value, x)

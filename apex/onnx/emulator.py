@@ -48,6 +48,7 @@ class Emulator:
         self._ir_version = model.ir_version
         self._kernels: dict[bytes, Kernel] = {}
         self.cannot_run: dict[str, str] = {}  # an operator, and why
+        self.skips_loops = False
 
     def open(self, model: ir.Model, watch: Collection[str] = (), observe: Observer | None = None) -> Run:
         """Gives the outputs that can be computed, and the values that `watch` names."""
@@ -142,7 +143,7 @@ class _Run:
 
     def _trip(self, body: ir.Graph, inputs: Sequence[Any], scope: Scope) -> list[Any]:
         self._trips += 1
-        if self._trips > MAX_TRIPS:
+        if self._trips > MAX_TRIPS or self._emulator.skips_loops:
             raise _NoKernel(f"its loops have not ended after {MAX_TRIPS:,} iterations")
         return _require_known(self.graph(body, inputs, scope))
 

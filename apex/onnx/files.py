@@ -12,7 +12,7 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from apex.onnx.graph import graphs_of, initializers_of, lazy, reads_of, subgraphs_of
+from apex.onnx.graph import graphs_of, initializers_of, lazy, reads_of, subgraphs_of, values_of
 
 MAX_NESTING = 24  # of branches, loops and functions
 MAX_NODES = 1_000_000  # with functions inlined
@@ -22,6 +22,7 @@ _SINGLE_FILE_LIMIT = 1_900_000_000
 # External data starts on a page, so that it can be mapped. Smaller tensors stay in the file, where shape
 # inference can read them.
 _PAGE = 4096
+_MAP_TYPE = "apex.onnx.map_type"
 
 
 def load(path: Path) -> tuple[ir.Model, set[Path]]:
@@ -67,6 +68,7 @@ def _parse(path: Path) -> ir.Model:
             "again; if it came from Git LFS, run `git lfs pull`."
         ) from None
     _densify(proto.graph)
+    _set_maps_aside(proto.graph)
     model = ir.from_proto(proto)
     model.graph.sort()
     for value in (*model.graph.outputs, *(value for node in model.graph for value in reads_of(node))):
@@ -100,6 +102,23 @@ def _densify(graph: onnx.GraphProto) -> None:
             _densify(attribute.g)
         elif attribute.name == "sparse_value":
             attribute.CopyFrom(onnx.helper.make_attribute("value", dense(attribute.sparse_tensor)))
+
+
+def _set_maps_aside(graph: onnx.GraphProto) -> None:
+    """onnx_ir has no maps, which classifiers from scikit-learn return. `save` puts their types back."""
+    for value in (*graph.output, *graph.value_info):
+        if value.type.HasField("map_type") or value.type.sequence_type.elem_type.HasField("map_type"):
+            value.metadata_props.add(key=_MAP_TYPE, value=value.type.SerializeToString().hex())
+            value.ClearField("type")
+
+
+def _restore_maps(path: Path) -> None:
+    proto = onnx.load(path, "protobuf", load_external_data=False)
+    for value in (*proto.graph.output, *proto.graph.value_info):
+        for entry in [entry for entry in value.metadata_props if entry.key == _MAP_TYPE]:
+            value.type.ParseFromString(bytes.fromhex(entry.value))
+            value.metadata_props.remove(entry)
+    path.write_bytes(proto.SerializeToString())
 
 
 def _check_limits(model: ir.Model) -> None:
@@ -183,9 +202,11 @@ def save(model: ir.Model, path: Path, *, external_data: bool) -> int:
     sizes = [value.const_value.nbytes for value in initializers_of(model) if value.const_value is not None]
     if (external_data and max(sizes, default=0) >= _PAGE) or sum(sizes) > _SINGLE_FILE_LIMIT:
         ir.save(model, path, "protobuf", data.name, _PAGE, alignment=_PAGE, align_threshold=0)
-        return path.stat().st_size + data.stat().st_size
-    for value in initializers_of(model):
-        if isinstance(tensor := value.const_value, ir.ExternalTensor):
-            value.const_value = lazy(tensor, tensor.dtype, np.asarray)
-    ir.save(model, path, "protobuf")
-    return path.stat().st_size
+    else:
+        for value in initializers_of(model):
+            if isinstance(tensor := value.const_value, ir.ExternalTensor):
+                value.const_value = lazy(tensor, tensor.dtype, np.asarray)
+        ir.save(model, path, "protobuf")
+    if any(_MAP_TYPE in value.metadata_props for value in values_of(model)):
+        _restore_maps(path)
+    return sum(file.stat().st_size for file in (path, data) if file.exists())

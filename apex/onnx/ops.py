@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import onnx
 import onnx_ir as ir
-from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
+from onnxruntime.capi import onnxruntime_pybind11_state as native
 
 from apex.onnx.graph import is_float32, op_of, subgraphs_of
 
@@ -153,5 +153,5 @@ def schema_of(domain: str, op_type: str, opset: int) -> Any:
     """ONNX's or else onnxruntime's definition of an operator, or None."""
     if onnx.defs.has(op_type, opset, domain):
         return onnx.defs.get_schema(op_type, opset, domain)
-    schemas = (schema for schema in get_all_operator_schema() if schema.since_version <= opset)
+    schemas = (schema for schema in native.get_all_operator_schema() if schema.since_version <= opset)
     return next((schema for schema in schemas if (schema.domain, schema.name) == (domain, op_type)), None)

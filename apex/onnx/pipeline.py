@@ -22,7 +22,7 @@ from apex.onnx.normalize import Source, normalize
 from apex.onnx.providers import Provider, ProviderError
 from apex.onnx.report import Layer, Report
 from apex.onnx.search import Search
-from apex.onnx.verify import Errors, error_of, is_all_nan, projected, sketch
+from apex.onnx.verify import Errors, error_of, is_vacuous, projected, sketch
 
 _RETRIES = 2
 _MOST_WATCHED = 64
@@ -173,8 +173,8 @@ class _Candidate:
             )
         if judge.random_outputs:
             return unverified(f"random outputs {judge.random_outputs}")
-        if nan := [name for name in judge.outputs if all(is_all_nan(right.get(name)) for right in expected)]:
-            return unverified(f"the model gives only NaN in {nan}")
+        if nan := [name for name in judge.outputs if all(is_vacuous(right.get(name)) for right in expected)]:
+            return unverified(f"the model gives only NaN, or nothing, in {nan}")
         if moved := sorted(self._reordered(self._results)):
             return unverified(
                 f"close scores change places at {judge.ranking_behind(moved[0])}, so {moved} differ. The "

@@ -101,7 +101,7 @@ class Report:
         else:
             error = f"{max(self.errors.values()):.1e}" if self.errors else "unknown"
             figures = {
-                f"{_size(self.size_bytes)} from {_size(self.fp32_size_bytes)}": f"{self.size_ratio:.2f}",
+                f"of the source's size: {_size(self.size_bytes)}": f"{self.size_ratio:.2f}",
                 f"error; at most {self.tolerance:g}": error,
                 "Casts": str(self.casts),
                 f"of multiply-adds in {self.precision}": f"{self.half_multiply_add_share:.0%}",

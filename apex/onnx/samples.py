@@ -20,6 +20,7 @@ Key = TypeVar("Key")
 MAX_MADE_UP_ELEMENTS = 1 << 26
 # For the first axis and for the others: a sequence, a photograph, a second of sound, channels.
 _GUESSED_SIZES = ((2, 64), (1, 64), (1, 224), (1, 16_000), (1, 3), (1, 1))
+_MOST_EMPTY_AXES = 8
 
 
 def checked(sample: Case | Path, graph: ir.Graph) -> Case:
@@ -90,8 +91,14 @@ def _fixed(size: object) -> int | None:
 def made_up(graph: ir.Graph, path: Path, seed: int) -> Iterator[Case]:
     """Guesses at an input, of which the caller takes the first that the model runs."""
     tried = []
-    for signed, (first, rest) in itertools.product((True, False), _GUESSED_SIZES):
-        named: dict[str, int] = {}
+    # Last, each inner axis is empty in turn, as a decoder's cache is at the start.
+    inner = (getattr(size, "value", None) for value in graph.inputs for size in list(value.shape or ())[1:])
+    guesses: list[tuple[bool, tuple[int, int], dict[str, int]]] = [
+        *((signed, sizes, {}) for signed in (True, False) for sizes in _GUESSED_SIZES),
+        *[(True, _GUESSED_SIZES[0], {name: 0}) for name in dict.fromkeys(inner) if name][:_MOST_EMPTY_AXES],
+    ]
+    for signed, (first, rest), given in guesses:
+        named = dict(given)
         shapes = [_guessed_shape(value, first, rest, named) for value in graph.inputs]
         if sum(map(math.prod, shapes)) <= MAX_MADE_UP_ELEMENTS and (signed, shapes) not in tried:
             tried.append((signed, shapes))

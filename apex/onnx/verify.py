@@ -277,10 +277,8 @@ def _is_finite(item: Any) -> bool:
     return not (isinstance(item, np.ndarray) and item.dtype.kind == "f") or bool(np.isfinite(item).all())
 
 
-def is_all_nan(item: Any) -> bool:
-    return (
-        isinstance(item, np.ndarray)
-        and item.dtype.kind == "f"
-        and item.size > 0
-        and bool(np.isnan(item).all())
-    )
+def is_vacuous(item: Any) -> bool:
+    """Empty or all NaN, and so no evidence."""
+    if not isinstance(item, np.ndarray):
+        return False
+    return not item.size or (item.dtype.kind == "f" and bool(np.isnan(item).all()))

@@ -195,6 +195,16 @@ def test_operators_of_onnxruntime_and_of_classical_learning():
     assert_right(runners=[run])
 
 
+def test_a_classifier_that_returns_maps():
+    body = "p = MatMul(x, a) y = ai.onnx.ml.ZipMap <classlabels_int64s = [3, 5]> (p)"
+    text = f"g (float[n, 64] x) => (seq(map(int64, float)) y) {{ {body} }}"
+    write(text, domains=', "ai.onnx.ml": 2', a=weight(64, 2))
+    assert shrink().verified and onnx.load(RESULT).graph.output == onnx.load(SOURCE).graph.output
+    feeds = rows()
+    actual, expected = (np.array([row[5] for row in run(path, feeds)[0]]) for path in (RESULT, SOURCE))
+    assert 0 < error(actual, expected) < 1e-2
+
+
 def test_an_unknown_operator_leaves_the_other_outputs_checked():
     write(
         """g (float[n, 64] x) => (float[n, 64] y, float[n, 64] z) {
@@ -347,6 +357,21 @@ def test_without_samples_inputs_are_made_up_and_that_is_said(inputs, start, feed
         report = convert(SOURCE, RESULT)
     assert report.half_products == 1 and "guesses" in str(report)
     assert_right(feeds)
+
+
+def test_a_decoders_cache_is_guessed_to_be_empty():
+    write(
+        """g (float[b, new, 64] x, float[b, past, 64] cache, float[b, total, 1] mask)
+        => (float[b, total, 64] y) {
+            all = Concat <axis = 1> (cache, x)
+            joined = Concat <axis = 2> (all, mask)
+            y = MatMul(joined, a)
+        }""",
+        a=weight(65),
+    )
+    with pytest.warns(UserWarning, match="guesses"):
+        assert convert(SOURCE, RESULT).half_products == 1
+    assert_right({"x": normal(1, 1, 64), "cache": normal(1, 5, 64), "mask": normal(1, 6, 1)})
 
 
 def test_a_model_that_refuses_every_guess_still_shrinks():

@@ -196,6 +196,14 @@ def test_errors_that_vary_widely_leave_the_file_unverified():
     assert_right()
 
 
+def test_an_output_that_is_always_empty_proves_nothing():
+    onnx.save(mlp(), SOURCE)
+    with pytest.warns(UserWarning, match="unverified"):
+        report = shrink(rows(0))
+    assert not report.verified and report.half_products == 0
+    assert_right()
+
+
 def test_a_random_output_is_unverified_and_its_products_are_in_16_bits():
     write(
         MLP.replace("r = Relu(h)", "noise = RandomNormalLike <scale = 1e-4> (h) r = Add(h, noise)"),
