@@ -95,11 +95,12 @@ class Provider:
             raise _failure(error) from None
         if self.name != CPU:
             self._require_on_device(session, model)
-        narrow = {name_of(value): value.dtype for value in model.graph.inputs if value.dtype in HALF_TYPES}
+        tensors = (value for value in model.graph.inputs if isinstance(value.type, ir.TensorType))
+        narrow = {name_of(value): value.dtype for value in tensors if value.dtype in HALF_TYPES}
         names = [output.name for output in session.get_outputs()]
 
         def run(feeds: Arrays) -> Arrays:
-            feeds = {name: _cast_all(x, narrow[name]) if name in narrow else x for name, x in feeds.items()}
+            feeds = feeds | {name: cast(feeds[name], dtype) for name, dtype in narrow.items()}
             try:
                 results = session.run(None, feeds)
             except Exception as error:
@@ -145,10 +146,8 @@ class Provider:
 def _plugin_devices(name: str) -> list[Any]:
     """Providers that are packages of their own, as WebGPU is, have to be registered."""
     try:
-        plugin = importlib.import_module(f"onnxruntime_ep_{name}") if name.isalnum() else None
+        plugin = importlib.import_module(f"onnxruntime_ep_{name}")
     except ImportError:
-        return []
-    if plugin is None:
         return []
     if plugin.get_ep_name() not in onnxruntime.get_available_providers():
         onnxruntime.register_execution_provider_library(name, plugin.get_library_path())
@@ -168,8 +167,8 @@ def plain_session(model: onnx.ModelProto, *, threaded: bool) -> onnxruntime.Infe
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = 4
-    # Dozens of sessions are alive at once: they must not each keep memory and spinning threads.
     _share_one_arena()
+    # Dozens of sessions are alive at once: they must not each keep memory and spinning threads.
     options.add_session_config_entry("session.use_env_allocators", "1")
     options.intra_op_num_threads = 0 if threaded else 1
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
@@ -198,16 +197,6 @@ def cast(array: np.ndarray, dtype: ir.DataType) -> np.ndarray:
         return _caster(source, dtype).run(None, {"x": array})[0]
     with np.errstate(over="ignore", invalid="ignore"):
         return array.astype(dtype.numpy(), copy=False)
-
-
-def _cast_all(item: Any, dtype: ir.DataType) -> Any:
-    return (
-        [cast(array, dtype) for array in item]
-        if isinstance(item, list)
-        else item
-        if item is None
-        else cast(item, dtype)
-    )
 
 
 def widened(item: Any) -> Any:

@@ -91,9 +91,7 @@ class Search:
         def hardness(number: int) -> float:
             return max((trial[number].worst for trial in self._trials.values() if number in trial), default=0)
 
-        for number in sorted(
-            range(len(cases)) - found.keys(), key=lambda number: (-hardness(number), number)
-        ):
+        for number in sorted((n for n in range(len(cases)) if n not in found), key=hardness, reverse=True):
             if any(errors.worst > limit for errors in found.values()):
                 break
             self._announce(f"choosing precisions, trial {len(self._trials)}, input {len(found) + 1}")
@@ -147,16 +145,9 @@ class Search:
         return hazards
 
     def _candidates(self, hazards: Hazards) -> Region:
-        return tuple(
-            node
-            for node in self._fp32.graph.all_nodes()
-            if not (
-                name_of(node) in hazards.nodes
-                or name_of(node) in hazards.followers
-                or op_of(node) in ops.MOVES
-            )
-            and any(map(is_float32, node.inputs))
-        )
+        decided = hazards.nodes.keys() | hazards.followers
+        floats = (node for node in self._fp32.graph.all_nodes() if any(map(is_float32, node.inputs)))
+        return tuple(node for node in floats if op_of(node) not in ops.MOVES and node.name not in decided)
 
     def _with_latest_regions(self, hazards: Hazards, limit: float) -> Hazards | None:
         """A short cut for a slow model. Early errors have the most layers to grow in, so it may be enough
@@ -173,18 +164,16 @@ class Search:
         errors = {region: self._worst(self._releasing(hazards, [region]), -math.inf) for region in regions}
         cheap = [region for region in regions if errors[region] <= limit]
         cheap.sort(key=lambda region: errors[region] ** 2 / max(_products(region), 1))
-        choices = [
-            self._releasing(hazards, cheap[:count]) for count in range(min(len(cheap) + 1, len(regions)))
-        ]
-        return self._last_that_holds(
-            [*map(self._with_small_weights, choices)] if weights_matter else choices, limit
-        )
+        counts = range(min(len(cheap) + 1, len(regions)))  # all regions together are known to fail
+        choices = [self._releasing(hazards, cheap[:count]) for count in counts]
+        if weights_matter:
+            choices = list(map(self._with_small_weights, choices))
+        return self._last_that_holds(choices, limit)
 
     def _last_that_holds(self, choices: list[Hazards], limit: float) -> Hazards:
         """Given that the first does."""
-        return choices[
-            bisect.bisect(choices, False, 1, key=lambda choice: not self._holds(choice, limit)) - 1
-        ]
+        first_bad = bisect.bisect(choices, False, 1, key=lambda choice: not self._holds(choice, limit))
+        return choices[first_bad - 1]
 
     def _releasing(self, hazards: Hazards, regions: list[Region]) -> Hazards:
         kept = map(name_of, set(self._candidates(hazards)).difference(*regions))
