@@ -76,10 +76,11 @@ class Calls(nn.Module):
         *narrow, last = (F.linear(x.reshape(-1, 1), self.one).reshape(x.shape) for x in inputs)
         results, zero = [last], inputs[-1].long().sum() * 0
         for call, places in zip(self.calls, self.places, strict=True):
-            mix = call.narrow or [False] * len(places)
-            operands = [narrow[i] if n else inputs[i].float() for i, n in zip(places, mix, strict=True)]
+            operands = [
+                narrow[i] if n else inputs[i].float() for i, n in zip(places, call.narrow, strict=True)
+            ]
             results += call(operands, last.dtype, zero)
-        results = [torch.view_as_real(y) if y.is_complex() else y for y in results]
+        results = [torch.view_as_real(y.resolve_conj()) if y.is_complex() else y for y in results]
         if torch.jit.is_tracing():
             self.are_narrow[:] = [y.dtype in HALF_TYPES.values() for y in results]
         return [y.float() if y.is_floating_point() else y for y in results]
@@ -258,13 +259,19 @@ class Sweep:
         for half in (chosen[: len(chosen) // 2], chosen[len(chosen) // 2 :]):
             if fault and len(chosen) > 1 and (own_fault := self.fault(name, half, setting)):
                 return self.narrow_down(name, half, setting, own_fault)
-        return chosen[0] if fault else None, fault
+        if not fault or (len(chosen) > 1 and self.fault(name, chosen, setting._replace(level="fp32"))):
+            return None, None  # the TorchScript exporter confuses some calls that are sound alone
+        return chosen[0], fault
 
     def exportable(self, name, chosen, setting, ask=True):
         """Without the calls that fail in float32 too, or without those that are known to."""
         setting, calls = setting._replace(level="fp32"), calls_of(name, self.options.samples)
         keys = {index: f"{name} {calls[index]} {setting}" for index, _ in chosen}
-        unknown = [(index, ()) for index in keys if ask and keys[index] not in self.baselines]
+        unknown = [
+            (index, calls[index].mixes()[0].narrow)
+            for index in keys
+            if ask and keys[index] not in self.baselines
+        ]
         shared = self.fault(name, unknown, setting)
         for index, mix in unknown:
             own = shared if not shared or len(unknown) == 1 else self.fault(name, [(index, mix)], setting)

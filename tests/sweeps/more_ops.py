@@ -1,4 +1,4 @@
-"""Ops that models use and OpInfo lacks."""
+"""Calls that models make and OpInfo lacks."""
 
 import functools
 import operator
@@ -80,6 +80,17 @@ MORE_OPS = [
     _op("lp_pool2d", lambda x: F.lp_pool2d(x, 2, 2), (1, 2, 4, 4)),
     _op("gumbel_softmax", functools.partial(F.gumbel_softmax, hard=True), (3, 4)),
     _op("conv_tbc", F.conv_tbc, (5, 2, 3), (2, 3, 4), (4,)),
+    # The usual calls of ops whose samples in OpInfo are too odd to export.
+    _op("topk.usual", lambda x: x.topk(2), (3, 4)),
+    _op("sort.usual", lambda x: (*x.sort(), x.argsort()), (3, 4)),
+    _op("cdist.usual", torch.cdist, (3, 4), (2, 4)),
+    _op("threshold.usual", lambda x: F.threshold(x, 0, 0), (3, 4)),
+    _op("index_add.usual", lambda x, y: x.index_add(0, _integers(x, 0, 2), y), (3, 4), (2, 4)),
+    _op("instance_norm.usual", lambda x, w, b: F.instance_norm(x, weight=w, bias=b), (2, 3, 4), (3,), (3,)),
+    _op("batch_norm.usual", lambda x, m, w, b: F.batch_norm(x, m, m * m + 1, w, b), (2, 3), *[(3,)] * 3),
+    _op("adaptive_avg_pool2d.usual", lambda x: [F.adaptive_avg_pool2d(x, n) for n in (1, 2)], (1, 2, 4, 4)),
+    _op("adaptive_max_pool2d.usual", lambda x: [F.adaptive_max_pool2d(x, n) for n in (1, 2)], (1, 2, 4, 4)),
+    _op("split.sizes", lambda x: (*x.split([1, x.size(1) - 1], 1), *x.chunk(2, 1)), (3, 4)),
     _op("fake_quantize", lambda x: torch.fake_quantize_per_tensor_affine(x, 0.125, 0, -128, 127), (3, 4)),
     _op("fake_quantize.channels", _quantise_channels, (3, 4), (3,)),
     _op("fake_quantize.fused", _observe_and_quantise, (3, 4)),

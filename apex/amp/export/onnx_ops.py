@@ -24,18 +24,25 @@ from apex.amp.casting.policy import Policy
 from apex.amp.casting.rules import Args, Call, Kwargs
 from apex.amp.export.precision import widened
 from apex.amp.levels import HALF_DTYPES
-from apex.amp.lists import functional_overrides, onnx_gaps, torch_overrides
+from apex.amp.lists import functional_overrides, torch_overrides
+from apex.amp.lists import onnx_gaps as gaps
 from apex.amp.state import thread
 
+
+def _first_opsets(*gaps: dict[float, str]) -> dict[str, float]:
+    return {op: opset for by_opset in gaps for opset, ops in by_opset.items() for op in ops.split()}
+
+
+# By the dtype, and by whether it is the TorchScript exporter.
 _FIRST_OPSETS = {
-    dtype: {op: opset for gaps in lists for opset, ops in gaps.items() for op in ops.split()}
-    for dtype, lists in (
-        (torch.float16, [onnx_gaps.FLOAT16]),
-        (torch.bfloat16, [onnx_gaps.FLOAT16, onnx_gaps.BFLOAT16]),
-    )
+    (torch.float16, False): _first_opsets(gaps.FLOAT16),
+    (torch.float16, True): _first_opsets(gaps.FLOAT16, gaps.FLOAT16_IN_TORCHSCRIPT),
+    (torch.bfloat16, False): _first_opsets(gaps.FLOAT16, gaps.BFLOAT16),
+    (torch.bfloat16, True): _first_opsets(
+        gaps.FLOAT16, gaps.BFLOAT16, gaps.FLOAT16_IN_TORCHSCRIPT, gaps.BFLOAT16_IN_TORCHSCRIPT
+    ),
 }
-_TORCHSCRIPT_GAPS = frozenset(onnx_gaps.BFLOAT16_IN_TORCHSCRIPT.split())
-_PROMOTING = frozenset(onnx_gaps.PROMOTING.split())
+_PROMOTING = frozenset(gaps.PROMOTING.split())
 _PRODUCTS = frozenset((*functional_overrides.FP16_FUNCS, *torch_overrides.FP16_FUNCS))
 # These follow their first operand, whatever the others are.
 _NORMALIZATIONS = frozenset(("batch_norm", "instance_norm", "layer_norm", "group_norm", "rms_norm"))
@@ -75,15 +82,15 @@ class OnnxMode(BelowCasts, TorchFunctionMode):
             )
         if half is None or op in _COMBINE_NO_VALUES or any(map(callable, args)):  # as torch.cond's are
             return func, args, kwargs
-        is_mixed = any(tensor.dtype is not floats[0].dtype for tensor in floats)
+        is_mixed = _are_mixed(floats)
         if func is Tensor.normal_ and torch.jit.is_tracing():
             return functools.partial(self._watch, _normal), args, kwargs
         if is_mixed and op == "copy":  # the TorchScript exporter would keep the source's type
             return func, (args[0], args[1].to(args[0].dtype), *args[2:]), kwargs
         if is_mixed and op in _PRODUCTS and (rule := table.rule_of(func)):  # in a part of a 16-bit model
-            call, args, kwargs = rule(Policy.for_cast_model(half), func, args, kwargs)
-            if len({t.dtype for t in tensors_in((*args, *kwargs.values())) if t.is_floating_point()}) == 1:
-                return self._exportable(op, opset, call, args, kwargs)
+            call, cast, cast_kwargs = rule(Policy.for_cast_model(half), func, args, kwargs)
+            if call is func and not _are_mixed(tensors_in((*cast, *cast_kwargs.values()))):
+                return self._exportable(op, opset, func, cast, cast_kwargs)
         if is_mixed or _is_gap(op, half, opset, has_integers=len(floats) < len(tensors)):
             deciding = floats[:1] if op in _NORMALIZATIONS else [t for t in floats if t.dim() > 0] or floats
             gives_half = all(dtype is half for dtype in asked or [tensor.dtype for tensor in deciding])
@@ -102,11 +109,14 @@ class OnnxMode(BelowCasts, TorchFunctionMode):
             return func(*args, **kwargs)
 
 
+def _are_mixed(tensors: list[Tensor]) -> bool:
+    return len({tensor.dtype for tensor in tensors if tensor.is_floating_point()}) > 1
+
+
 def _is_gap(op: str, dtype: torch.dtype, opset: int, has_integers: bool) -> bool:
-    if dtype is torch.bfloat16 and torch.jit.is_tracing():  # noqa: SIM102
-        if op in _TORCHSCRIPT_GAPS or (has_integers and op in _PROMOTING):
-            return True
-    return opset < _FIRST_OPSETS[dtype].get(op, 0)
+    is_torchscript = torch.jit.is_tracing()
+    miscasts = is_torchscript and dtype is torch.bfloat16 and has_integers and op in _PROMOTING
+    return miscasts or opset < _FIRST_OPSETS[dtype, is_torchscript].get(op, 0)
 
 
 def _rounding_to(dtype: torch.dtype, func: Any, args: Args, kwargs: Kwargs) -> Any:

@@ -11,11 +11,11 @@ FLOAT16 = {
     inf: (
         # ONNX has no such form
         "arange linspace logspace celu fake_quantize_per_tensor_affine fake_quantize_per_channel_affine "
-        "complex view_as_complex polar stft istft "
+        "complex view_as_complex polar stft istft native_batch_norm native_batch_norm_legit "
         # onnxruntime has no kernel
         "scatter_add scatter_reduce index_add rand randn affine_grid "
         # torch has none on the CPU
-        "avg_pool3d rrelu det logdet slogdet cdist "
+        "avg_pool3d rrelu det logdet slogdet cdist quantile nanquantile "
         + " ".join(
             f"fft_{kind}fft{axes}" for kind in ("", "i", "r", "ir", "h", "ih") for axes in ("", "2", "n")
         )
@@ -34,8 +34,8 @@ BFLOAT16 = {
     22: "acos acosh asin asinh atan atanh atan2 arccos arccosh arcsin arcsinh arctan arctanh arctan2 "
     "cos cosh sin sinh tan round elu selu softplus mish hardsigmoid hardswish "
     "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution conv_tbc "
-    "lstm gru rnn_tanh rnn_relu instance_norm group_norm local_response_norm grid_sample nll_loss "
-    "bernoulli multinomial normal uniform rand_like randn_like randint_like "
+    "lstm gru rnn_tanh rnn_relu instance_norm group_norm native_group_norm local_response_norm "
+    "grid_sample nll_loss bernoulli multinomial normal uniform rand_like randn_like randint_like "
     + " ".join(
         f"{kind}_pool{rank}d{more}"
         for kind in ("avg", "max", "lp", "adaptive_avg", "adaptive_max")
@@ -45,13 +45,17 @@ BFLOAT16 = {
     inf: "einsum topk sort argsort unique interpolate",
 }
 
-# In every opset, under the TorchScript exporter alone.
-BFLOAT16_IN_TORCHSCRIPT = (
-    "outer tensordot tensor_split atleast_1d atleast_2d atleast_3d hstack vstack broadcast_tensors "
-    "std var std_mean var_mean vector_norm lerp kl_div multilabel_soft_margin_loss"
-)
+# In every opset, under the TorchScript exporter alone. Most of the first get float32 constants.
+FLOAT16_IN_TORCHSCRIPT = {
+    inf: "addcmul diagonal log10 cosine_similarity pairwise_distance triplet_margin_loss "
+    "triplet_margin_with_distance_loss atleast_1d atleast_2d atleast_3d"
+}
+BFLOAT16_IN_TORCHSCRIPT = {
+    inf: "outer ger tensordot tensor_split hstack vstack row_stack "
+    "broadcast_tensors std var std_mean var_mean vector_norm lerp kl_div multilabel_soft_margin_loss gru_cell"
+}
 # That exporter casts an integer operand of these to complex128, where it means bfloat16.
 PROMOTING = (
-    "add sub mul div truediv floordiv mod pow radd rsub rmul rdiv rtruediv iadd isub imul idiv itruediv "
-    "true_divide eq ne lt le gt ge"
+    "add sub subtract mul multiply div divide truediv true_divide floordiv mod fmod remainder pow radd rsub "
+    "rmul rdiv rtruediv rmod iadd isub imul idiv itruediv max maximum min minimum eq ne lt le gt ge"
 )
