@@ -143,12 +143,11 @@ def _plot(contests: Contests, bench: Bench, path: Path) -> None:
             contest = make(multiple)._replace(compiled=None)
             points.append((contest.bytes_moved / 1e6, bench.seconds(contest), bench.megabytes(contest)))
         sizes = [size for size, _, _ in points]
-        for who in ("apex", *contest.peers):
-            speed.plot(sizes, [size / 1e3 / seconds[who] for size, seconds, _ in points], "o-", label=who)
-            memory.plot(sizes, [megabytes[who] / size for size, _, megabytes in points], "o-")
+        for who, style in zip(("apex", *contest.peers), ("o-", "^:", "x--"), strict=False):
+            speed.plot(sizes, [size / 1e3 / seconds[who] for size, seconds, _ in points], style, label=who)
+            memory.plot(sizes, [megabytes[who] / size for size, _, megabytes in points], style)
         for axes, label in ((speed, "speed, GB/s"), (memory, "peak memory / size")):
-            axes.set(
-                title=name, xscale="log", xlabel="size: MB that must be moved", ylabel=label, ylim=(0, None)
-            )
+            axes.set(title=name, xscale="log", xlabel="size: MB that must be moved", ylabel=label)
+            axes.axhline(0, color="gray", linewidth=0.5)
         speed.legend()
     figure.savefig(path, dpi=90)
