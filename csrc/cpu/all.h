@@ -9,7 +9,9 @@
 namespace apex {
 namespace {
 
-constexpr CpuKernels kKernels = {kLanes == 8 ? "native, AVX2" : "native, 128-bit vectors",
+constexpr CpuKernels kKernels = {kLanes == 16  ? "native, AVX-512"
+                                 : kLanes == 8 ? "native, AVX2"
+                                               : "native, 128-bit vectors",
                                  run_list_op,
                                  run_norm_forward,
                                  run_norm_backward,

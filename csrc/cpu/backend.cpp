@@ -16,11 +16,14 @@ namespace {
 
 const CpuKernels& choose_kernels() {
 #ifdef __x86_64__
-  const char* cap = std::getenv("ATEN_CPU_CAPABILITY");  // torch's own switch
+  const char* setting = std::getenv("ATEN_CPU_CAPABILITY");  // torch's own switch
+  const std::string cap = setting ? setting : "";
   unsigned eax, ebx, ecx, edx;
   const bool has_f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c;
-  if (has_avx2 && !(cap && std::strcmp(cap, "default") == 0)) return kAvx2Kernels;
+  const bool has_avx512 = __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw") &&
+                          __builtin_cpu_supports("avx512dq");
+  if (has_avx2 && cap != "default") return has_avx512 && cap != "avx2" ? kAvx512Kernels : kAvx2Kernels;
 #endif
   return kPortableKernels;
 }

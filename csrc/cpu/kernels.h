@@ -30,7 +30,7 @@ struct CpuKernels {
   void (*cross_entropy_backward)(const CrossEntropyBackward&);
 };
 
-extern const CpuKernels kPortableKernels, kAvx2Kernels;
+extern const CpuKernels kPortableKernels, kAvx2Kernels, kAvx512Kernels;
 
 // On torch's thread pool. Work below kGrain elements is not worth waking a thread for.
 constexpr int64_t kGrain = 32768;

@@ -14,7 +14,8 @@ template <class Rule>
 APEX_INLINE float across_lanes(Vec x) {
   using Four = float __attribute__((vector_size(16)));
   Four four = read<Four>(&x);
-  if (kLanes == 8) four = Rule::combine(four, Four{x[4 % kLanes], x[5 % kLanes], x[6 % kLanes], x[7 % kLanes]});
+  APEX_UNROLL
+  for (int i = 4; i < kLanes; i += 4) four = Rule::combine(four, Four{x[i], x[i + 1], x[i + 2], x[i + 3]});
   return Rule::combine(Rule::combine(four[0], four[2]), Rule::combine(four[1], four[3]));
 }
 
@@ -82,16 +83,16 @@ void over_rows(const Matrix& matrix, Run run) {
 class Output {
  public:
   Output(Array array, const Matrix& matrix)
-      : streams(kLanes == 8 && array.dtype == Dtype::kFloat && matrix.rows * matrix.cols >= 3 << 20 &&
+      : streams(kLanes >= 8 && array.dtype == Dtype::kFloat && matrix.rows * matrix.cols >= 3 << 20 &&
                 (reinterpret_cast<uintptr_t>(array.data) | matrix.cols * sizeof(float)) % 64 == 0) {}
 
   template <class V, int N>
   APEX_INLINE void put(Array row, int64_t index, const V (&values)[N]) const {
-#ifdef APEX_AVX2
+#if defined(APEX_AVX2) || defined(APEX_AVX512)
     if constexpr (kWidth<V> > 1) {
       if (streams) {
         APEX_UNROLL
-        for (int n = 0; n < N; ++n) _mm256_stream_ps(static_cast<float*>(row.data) + index + n * kLanes, values[n]);
+        for (int n = 0; n < N; ++n) stream(static_cast<float*>(row.data) + index + n * kLanes, values[n]);
         return;
       }
     }
@@ -101,7 +102,7 @@ class Output {
 
   // Each thread calls this after its last row, so that the others see what it has streamed.
   APEX_INLINE void finish() const {
-#ifdef APEX_AVX2
+#if defined(APEX_AVX2) || defined(APEX_AVX512)
     if (streams) _mm_sfence();
 #endif
   }

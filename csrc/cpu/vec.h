@@ -9,7 +9,9 @@
 namespace apex {
 namespace {
 
-#ifdef APEX_AVX2
+#if defined(APEX_AVX512)
+constexpr int kLanes = 16;
+#elif defined(APEX_AVX2)
 constexpr int kLanes = 8;
 #else
 constexpr int kLanes = 4;
@@ -38,7 +40,17 @@ APEX_INLINE void write(void* address, T value) {
 APEX_INLINE float from_half(uint16_t bits) { return c10::Half(bits, c10::Half::from_bits()); }
 APEX_INLINE uint16_t to_half(float x) { return c10::Half(x).x; }
 
-#ifdef APEX_AVX2
+#if defined(APEX_AVX512)
+APEX_INLINE Vec root(Vec x) { return _mm512_sqrt_ps(x); }
+APEX_INLINE Vec from_half(Shorts bits) { return _mm512_cvtph_ps(__m256i(bits)); }
+APEX_INLINE Shorts to_half(Vec x) { return Shorts(_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+APEX_INLINE bool any(Mask mask) { return _mm512_movepi32_mask(__m512i(mask)); }
+APEX_INLINE Vec at_least(Vec x, float low) { return _mm512_max_ps(Vec{} + low, x); }  // keeps a NaN
+APEX_INLINE Words widen_bytes(const uint8_t* x) { return Words(_mm512_cvtepu8_epi32(read<__m128i>(x))); }
+APEX_INLINE Words widen(Shorts x) { return Words(_mm512_cvtepu16_epi32(__m256i(x))); }
+APEX_INLINE Shorts narrow(Words x) { return Shorts(_mm512_cvtepi32_epi16(__m512i(x))); }
+APEX_INLINE void stream(float* to, Vec x) { _mm512_stream_ps(to, x); }
+#elif defined(APEX_AVX2)
 APEX_INLINE Vec root(Vec x) { return _mm256_sqrt_ps(x); }
 APEX_INLINE Vec from_half(Shorts bits) { return _mm256_cvtph_ps(__m128i(bits)); }
 APEX_INLINE Shorts to_half(Vec x) { return Shorts(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
@@ -51,6 +63,7 @@ APEX_INLINE Words widen(Shorts x) { return Words(_mm256_cvtepu16_epi32(__m128i(x
 APEX_INLINE Shorts narrow(Words x) {
   return Shorts(_mm_packus_epi32(_mm256_castsi256_si128(__m256i(x)), _mm256_extracti128_si256(__m256i(x), 1)));
 }
+APEX_INLINE void stream(float* to, Vec x) { _mm256_stream_ps(to, x); }
 #else
 APEX_INLINE Vec root(Vec x) { return Vec{sqrtf(x[0]), sqrtf(x[1]), sqrtf(x[2]), sqrtf(x[3])}; }
 APEX_INLINE Vec from_half(Shorts h) { return Vec{from_half(h[0]), from_half(h[1]), from_half(h[2]), from_half(h[3])}; }

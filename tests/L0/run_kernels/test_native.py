@@ -153,11 +153,14 @@ def test_a_failed_scratch_allocation_is_torchs_own_error():
         torch.cuda.set_per_process_memory_fraction(1.0)
 
 
-def test_command_checks_the_portable_kernels(ops):
-    done = run_python("-m", "apex", ATEN_CPU_CAPABILITY="default", OMP_NUM_THREADS="1")
+@pytest.mark.parametrize(("capability", "kernels"), [("default", "128-bit vectors"), ("avx2", "AVX2")])
+def test_command_checks_the_narrower_kernels(ops, capability, kernels):
+    if capability == "avx2" and not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+        pytest.skip("this processor has no AVX2")
+    done = run_python("-m", "apex", ATEN_CPU_CAPABILITY=capability, OMP_NUM_THREADS="1")
     assert done.returncode == 0, done.stdout + done.stderr
     assert f"torch {torch.__version__}" in done.stdout
-    assert "CPU kernels: native, 128-bit vectors" in done.stdout
+    assert f"CPU kernels: native, {kernels}" in done.stdout
     assert done.stdout.count(" ok\n") >= 13
 
 
