@@ -132,6 +132,8 @@ class PrecisionMode(AboveCasts, TorchFunctionMode):
     def before_module(self, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
         if is_symbolic_tracing():
             return args
+        if self.precision is None and self.in_modules == 0:
+            _follow_weights(module)
         if not is_dynamo_compiling():  # it refuses side effects in the branches of torch.cond
             self.in_modules += 1
         if self.kept.includes(module):
@@ -187,13 +189,20 @@ def applied(precision: str | None, kept: Kept, is_traced: Callable[[], bool]) ->
             policies.note_model_entry()
         elif mode.precision is None and policies.configured_policy() is None:
             # At O2 nothing is cast, but a kept module hands float32 to 16-bit code.
-            dtypes = (p.dtype for m in listed(process.cast_modules) for p in m.parameters(recurse=False))
-            dtype = next((dtype for dtype in dtypes if dtype in HALF_DTYPES), torch.float16)
-            undo.enter_context(policies.overruled_by(Policy.for_cast_model(dtype)))
+            undo.enter_context(policies.overruled_by(Policy.for_cast_model(torch.float16)))
         if process.policy is None:
             table.read_lists()
         wrap.install()
         yield
+
+
+@_torch_private.constant_under_dynamo
+def _follow_weights(model: nn.Module) -> None:
+    """Which 16-bit type a cast model has is known only once it runs."""
+    if thread.own_policy and (policy := thread.own_policy[0]) and not policy.by_lists:
+        with _torch_private.without_function_modes():
+            dtype = next((p.dtype for p in model.parameters() if p.dtype in HALF_DTYPES), policy.dtype)
+        thread.own_policy = (dataclasses.replace(policy, dtype=dtype),)
 
 
 def _restore_thread(disabled: int, outer_autocasts: int) -> None:

@@ -360,3 +360,17 @@ def test_a_trace_with_a_kept_first_layer_runs_inside_the_block():
     model, _ = set_up("O2", nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 4)))
     with amp.export_mode(keep_fp32=[model[0]]):
         assert_identical(torch.jit.trace(model, batch(0))(batch(1)), model(batch(1)))
+
+
+@any_tracer
+@pytest.mark.parametrize("order", [1, -1])
+def test_keep_fp32_follows_the_dtype_of_the_model_that_runs(order, tracer):
+    models = {}
+    for level, dtype in [("O2", f16), ("O5", torch.bfloat16)][::order]:
+        amp.reset()
+        models[dtype] = set_up(level)[0].eval()
+    for dtype, model in models.items():
+        with amp.export_mode(keep_fp32=model[0]):
+            result = tracer(model, batch(0))
+        assert half_dtypes(result, batch(1)) == {dtype}
+        assert_matches(result(batch(1)), float32_twin(model)(batch(1)), dtype)
