@@ -125,6 +125,10 @@ _functorch_is_active = _C._are_functorch_transforms_active
 _forward_ad = torch.autograd.forward_ad
 
 
+def in_functorch_transform() -> bool:
+    return _C._are_functorch_transforms_active()
+
+
 def is_plain_eager() -> bool:
     """A cheaper test than `tensors_are_virtual`, which any tracer, transform or dispatch mode fails."""
     return not (

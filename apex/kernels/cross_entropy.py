@@ -96,8 +96,17 @@ def statistics_of(logits: Tensor) -> Tensor:
 
 def standard_losses(logits: Tensor, targets: Targets) -> Tensor:
     """Spelled out: one ONNX exporter refuses F.cross_entropy's smoothing, and the other drops it silently."""
+    return _losses_of_scores(logits.to(_wide_dtype(logits)).log_softmax(1), targets)
+
+
+def losses_from(statistics: Tensor, logits: Tensor, targets: Targets) -> Tensor:
+    largest, log_sum = statistics.unsqueeze(2)
+    return _losses_of_scores(logits - largest - log_sum, targets)
+
+
+def _losses_of_scores(scores: Tensor, targets: Targets) -> Tensor:
     labels, smoothing, padding_idx = targets
-    padded, scores = labels == padding_idx, logits.to(_wide_dtype(logits)).log_softmax(1)
+    padded = labels == padding_idx
     losses = (smoothing - 1) * scores.gather(1, labels.masked_fill(padded, 0).unsqueeze(1)).squeeze(1)
     return (losses - smoothing * scores.mean(1) if smoothing else losses).masked_fill(padded, 0)
 

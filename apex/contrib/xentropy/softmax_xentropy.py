@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
-from apex._torch_private import tensors_are_virtual, without_function_modes
+from apex._torch_private import in_functorch_transform, tensors_are_virtual, without_function_modes
+from apex._tracing import is_exporting
 from apex.kernels import cross_entropy
 from apex.kernels.autograd import TraceableFunction, has_memory
 from apex.kernels.backends import are_plain
@@ -32,6 +33,8 @@ class SoftmaxCrossEntropyLoss(TraceableFunction):
         if are_plain((logits, labels)) and not tensors_are_virtual():
             with without_function_modes():
                 return _FusedCrossEntropy.apply(logits, *targets)
+        if torch.compiler.is_dynamo_compiling() and not (is_exporting() or in_functorch_transform()):
+            return _CompiledCrossEntropy.apply(logits, *targets)
         return cross_entropy.standard_losses(logits, targets)
 
 
@@ -52,3 +55,19 @@ class _FusedCrossEntropy(torch.autograd.Function):
         else:
             dlogits = cross_entropy.backward(dlosses, logits, targets, statistics)
         return dlogits, None, None, None
+
+
+class _CompiledCrossEntropy(torch.autograd.Function):
+    """Standard ops that a compiler can fuse. Autograd's own gradient would scatter into a float32 matrix."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, labels: Tensor, smoothing: float, padding_idx: int) -> Tensor:
+        ctx.save_for_backward(logits, labels, statistics := cross_entropy.statistics_of(logits))
+        ctx.options = smoothing, padding_idx
+        return cross_entropy.losses_from(statistics, logits, Targets(labels, smoothing, padding_idx))
+
+    @staticmethod
+    def backward(ctx: Any, dlosses: Tensor) -> tuple[Tensor | None, ...]:
+        logits, labels, statistics = ctx.saved_tensors
+        dlogits = cross_entropy.gradient(dlosses, logits, Targets(labels, *ctx.options), statistics)
+        return dlogits.to(logits.dtype), None, None, None

@@ -122,3 +122,15 @@ def test_bad_input(device):
     ]:
         with pytest.raises(RuntimeError, match=message):
             ours(*arguments)
+
+
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_both_passes_under_torch_compile(dtype, smoothing):
+    logits, labels = (torch.randn(6, 37) * 3 + 100).to(dtype), torch.tensor([3, -100, 0, 36, 5, 5])
+    logits[2, 9] = -torch.inf if not smoothing else 0
+    arguments = torch.randn(6), labels, smoothing, -100
+    compiled = torch.compile(ours, fullgraph=True, backend="aot_eager")
+    expected = results(torchs, logits.double(), *arguments)
+    for actual, exact in zip(results(compiled, logits, *arguments), expected, strict=True):
+        torch.testing.assert_close(actual, exact.to(actual.dtype))
