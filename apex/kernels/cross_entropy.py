@@ -96,7 +96,9 @@ def statistics_of(logits: Tensor) -> Tensor:
 
 def standard_losses(logits: Tensor, targets: Targets) -> Tensor:
     """Spelled out: one ONNX exporter refuses F.cross_entropy's smoothing, and the other drops it silently."""
-    return _losses_of_scores(logits.to(_wide_dtype(logits)).log_softmax(1), targets)
+    labels = targets.labels.reshape(logits.size(0))  # a graph must not take too few, as `gather` would
+    rows = logits.to(_wide_dtype(logits)).masked_fill((labels == targets.padding_idx).unsqueeze(1), 0)
+    return _losses_of_scores(rows.log_softmax(1), targets._replace(labels=labels))
 
 
 def losses_from(statistics: Tensor, logits: Tensor, targets: Targets) -> Tensor:

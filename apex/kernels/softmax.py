@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from apex._torch_private import tensors_are_virtual
 from apex.kernels.backends import are_plain, call, layer_ops
 from apex.kernels.calls import Scalar
 
@@ -17,7 +20,7 @@ def forward(x: Tensor, scale: Scalar, mask: Tensor | None = None, causal: bool =
     _check_scores("input", x, causal)
     if mask is not None:
         _check_mask(mask, x)
-    if (ops := layer_ops(x)) is not None and (mask is None or are_plain([mask])):
+    if (ops := _ops(scale, x)) is not None and (mask is None or are_plain([mask])):
         return call(ops.softmax_forward, x, mask, float(scale), causal)
     return _forward_reference(x, scale, mask, causal)
 
@@ -31,9 +34,15 @@ def backward(dy: Tensor, y: Tensor, scale: Scalar, causal: bool = False) -> Tens
         raise RuntimeError(
             f"The gradient is {list(dy.shape)} on {dy.device}, but the output {list(y.shape)} on {y.device}."
         )
-    if (ops := layer_ops(dy, y)) is not None:
+    if (ops := _ops(scale, dy, y)) is not None:
         return call(ops.softmax_backward, dy, y, float(scale), causal)
     return _backward_reference(dy, y, scale, causal)
+
+
+def _ops(scale: Scalar, *operands: Tensor) -> Any:
+    """The kernels take their scale on the host, and reading one from a device would wait for it."""
+    is_on_device = isinstance(scale, Tensor) and not scale.is_cpu
+    return None if (ops := layer_ops(*operands)) is None or is_on_device or tensors_are_virtual() else ops
 
 
 def _check_scores(name: str, x: Tensor, causal: bool) -> None:

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.fx import Proxy
 
 from apex._torch_private import tensors_are_virtual, without_function_modes
-from apex._tracing import is_tracing
+from apex._tracing import is_exporting, is_tracing
 from apex.kernels import norms
 from apex.kernels.backends import eager_ops
 from apex.normalization.autograd import FusedNorm
@@ -43,8 +43,7 @@ def _route(
         shape = (shape,)
     tracing = is_tracing()
     if tracing and any(isinstance(tensor, Proxy) for tensor in (x, weight, bias)):
-        y = norm_in_dtype(torch.promote_types(x.dtype, torch.float32), x, shape, weight, bias, eps, centered)
-        return y.type_as(weight if mixed and weight is not None else x)
+        return _widened(x, shape, weight, bias, eps, centered, mixed)
     if follow_autocast:
         x, weight, bias = _autocast(x, weight, bias)
     if not tracing and not tensors_are_virtual():
@@ -56,7 +55,17 @@ def _route(
                 fused = _fused(x, shape, weight, bias, eps, centered, mixed, memory_efficient)
         if fused is not None:
             return fused
+    if not (torch.jit.is_tracing() or x.is_nested):
+        norms.check_operands(x, weight, bias, shape)
+        # On the CPU torch's own 16-bit LayerNorm rounds its statistics, and the sums of its gradients.
+        if x.is_cpu and x.dtype in (torch.float16, torch.bfloat16) and not is_exporting():
+            return _widened(x, shape, weight, bias, eps, centered, mixed)
     return standard_norm(x, shape, weight, bias, eps, centered, mixed)
+
+
+def _widened(x: Any, shape: Shape, weight: Any, bias: Any, eps: float, centered: bool, mixed: bool) -> Tensor:
+    y = norm_in_dtype(torch.promote_types(x.dtype, torch.float32), x, shape, weight, bias, eps, centered)
+    return y.type_as(weight if mixed and weight is not None else x)
 
 
 def _fused(
@@ -72,7 +81,6 @@ def _fused(
             norms.check_operands(x, weight, bias, shape)
             raise
     if (ops := eager_ops(x, weight, bias)) is None:
-        norms.check_operands(x, weight, bias, shape)
         return None
     norm = norms.Norm(shape, centered, eps, (weight if mixed and weight is not None else x).dtype)
     if torch.is_grad_enabled():

@@ -8,6 +8,7 @@ from L0.run_fused_layer_norm.exact import assert_rounded, randomized
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from apex.kernels.backends import reference_only
 from apex.normalization import FusedLayerNorm, FusedRMSNorm, MixedFusedLayerNorm, MixedFusedRMSNorm
 from apex.normalization.fused_layer_norm import FusedLayerNormAffineFunction, fused_rms_norm_affine
 
@@ -97,3 +98,20 @@ def test_checkpointing(device, reentrant):
     norm, x = randomized(FusedLayerNorm(8), device), torch.randn(4, 8, device=device, requires_grad=True)
     torch.utils.checkpoint.checkpoint(norm, x, use_reentrant=reentrant).sin().sum().backward()
     torch.testing.assert_close(x.grad, torch.autograd.grad(norm(x).sin().sum(), x)[0], rtol=0, atol=0)
+
+
+def test_an_exported_norm_refuses_an_input_that_would_broadcast():
+    with pytest.raises(RuntimeError, match="must end in normalized_shape"):
+        torch.export.export(FusedRMSNorm(8), (torch.randn(4, 1),))
+
+
+@pytest.mark.parametrize("route", ["reference", "compiled"])
+def test_sixteen_bit_gradients_keep_their_digits_without_the_kernel(route):
+    norm, x, dy = FusedLayerNorm(16).bfloat16(), torch.randn(4096, 16) + 30, torch.randn(4096, 16) + 1
+    exact = torch.nn.LayerNorm(16, dtype=torch.float64)
+    x, dy = x.bfloat16(), dy.bfloat16()
+    with reference_only():
+        (torch.compile(norm, backend="aot_eager") if route == "compiled" else norm)(x).backward(dy)
+    exact(x.double()).backward(dy.double())
+    for ours, right in zip(norm.parameters(), exact.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, right.grad.bfloat16())

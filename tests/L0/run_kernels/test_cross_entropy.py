@@ -134,3 +134,20 @@ def test_both_passes_under_torch_compile(dtype, smoothing):
     expected = results(torchs, logits.double(), *arguments)
     for actual, exact in zip(results(compiled, logits, *arguments), expected, strict=True):
         torch.testing.assert_close(actual, exact.to(actual.dtype))
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_trace_refuses_too_few_labels(count):
+    logits, labels = torch.randn(4, 7), torch.tensor([1, 2, 6, 3])
+    traced = torch.jit.trace(lambda x, y: ours(x, y, 0.1), (logits, labels))
+    torch.testing.assert_close(traced(logits[1:], labels[1:]), torchs(logits[1:], labels[1:], 0.1))
+    with pytest.raises(RuntimeError, match="shape"):
+        traced(logits, labels[:count])
+
+
+def test_a_padded_row_has_no_gradient_in_a_trace_whatever_it_holds():
+    logits, labels = torch.randn(3, 7), torch.tensor([1, 0, 6])
+    traced = torch.jit.trace(lambda x, y: ours(x, y, 0.1), (logits, labels))
+    logits[1] = -torch.inf
+    losses, gradient = results(traced, logits, torch.ones(3), labels)
+    assert losses[1] == 0 and not gradient[1].any() and gradient.isfinite().all()

@@ -1,5 +1,6 @@
 """Megatron's three softmax modules, against the formula in float64."""
 
+import gpu
 import pytest
 import torch
 from hypothesis import given, settings
@@ -108,3 +109,19 @@ def test_bad_input(device):
         with pytest.raises(RuntimeError, match=message):
             call()
     assert masked.get_batch_per_block(4, 5, 2, 3) == 1
+
+
+@pytest.mark.cuda
+def test_a_scale_on_the_device_is_not_waited_for():
+    x, scale = torch.randn(1, 2, 3, 5, device="cuda"), torch.tensor(0.5, device="cuda")
+    with gpu.measure() as cost:
+        y = plain.forward(x, scale)
+        plain.backward(x, y, scale)
+    assert cost.host_syncs == 0, cost.sync_sites
+    torch.testing.assert_close(y, (x / 2).softmax(-1))
+
+
+def test_forward_mode_derivative():
+    x, tangent = torch.randn(2, 1, 2, 3, 5)
+    actual = torch.func.jvp(lambda x: plain.forward(x, 0.5), (x,), (tangent,))
+    torch.testing.assert_close(actual, torch.func.jvp(lambda x: (x / 2).softmax(-1), (x,), (tangent,)))
