@@ -3,6 +3,7 @@
 import argparse
 import sys
 import warnings
+from pathlib import Path
 from typing import Any
 
 from apex.onnx import convert
@@ -35,6 +36,10 @@ def main() -> None:
     try:
         if report_path:
             check_report_path(report_path)
+            if Path(report_path).resolve() in (
+                Path(arguments[k]).resolve() for k in ("source", "destination")
+            ):
+                raise ValueError(f"The report would replace the model {report_path}: choose another name.")
         with warnings.catch_warnings(record=True):
             report = convert(**arguments)
         print(report)

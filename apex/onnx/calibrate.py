@@ -1,5 +1,6 @@
 """Run the fp32 graph on the samples, for the right outputs, the ranges, and what a rare input could do."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Iterable, Sequence
@@ -10,10 +11,11 @@ import onnx_ir as ir
 
 from apex.onnx import ops, samples
 from apex.onnx.emulator import Emulator, RunError
-from apex.onnx.graph import inputs_of, name_of, op_of, peak_of
-from apex.onnx.job import PASSED, Arrays, Callbacks, Case, Job, unverified
+from apex.onnx.graph import inputs_of, is_float32, name_of, op_of, peak_of
+from apex.onnx.job import PASSED, Arrays, Callbacks, Case, Job, Picks, unverified
 from apex.onnx.ops import MASK_FILL
-from apex.onnx.verify import TRACING_ADVICE, Judge, sketch
+from apex.onnx.providers import plain_outputs
+from apex.onnx.verify import TRACING_ADVICE, Judge, error_of, sketch
 
 _MADE_UP_SAMPLES = 3
 _NODE_COST = 20_000  # what starting a node costs, in elements
@@ -35,6 +37,8 @@ class Calibration:
             callbacks.announce("measuring ranges on made-up inputs")
             if guess := self._first_usable(samples.made_up(fp32.graph, job.source, seed)):
                 self.add(guess)
+        # Why the outputs of the fp32 graph, by which all else is judged, cannot stand for the source's.
+        self.departure = self._departure() if job.options.verify and not job.origin else None
 
     def add(self, case: Case) -> None:
         self.emulator.cannot_run.clear()
@@ -59,10 +63,36 @@ class Calibration:
             return case, PASSED
         return None, unverified("the model refused every made-up input; pass more samples")
 
+    def errors_behind_rankings(self, model: ir.Model, case: Case, outputs: list[str]) -> dict[str, float]:
+        """Those of the float outputs, in an emulated run whose rankings choose as the fp32 graph's did."""
+        if outputs := [name for name in outputs if is_float32(self.judge.outputs[name])]:
+            with contextlib.suppress(RunError):
+                actual = self.emulator.open(model, picks=case.picks)(case.feeds)
+                return {name: error_of(actual.get(name), (case.expected or {})[name]) for name in outputs}
+        return {}
+
+    def _departure(self) -> str | None:
+        if not self.cases or self.cannot_run:
+            return None
+        case = self.cases[0]
+        if (actual := plain_outputs(self._job.source, case.feeds)) is None:
+            return None
+        if (error := self.judge.errors(actual, case).worst) <= self._job.options.tolerance:
+            return None
+        return f"the source differs by {error:.2g} from its own graph in fp32, which the file follows"
+
     def _referenced(self, case: Case, ranges: "Ranges | None" = None) -> Case:
         """The case with the fp32 graph's results. Those that the caller knows go first, and must agree."""
+        picks: Picks = {}
+
+        def observe(node: ir.Node, inputs: Sequence[Any], results: Sequence[Any]) -> None:
+            if op_of(node) in ops.RANKINGS:
+                picks.setdefault(name_of(node), []).append(list(results))
+            if ranges:
+                ranges(node, inputs, results)
+
         try:
-            found = self.emulator.open(self._fp32, self.judge.watched, ranges)(case.feeds)
+            found = self.emulator.open(self._fp32, self.judge.watched, observe)(case.feeds)
         except RunError as error:
             if not self._job.origin:
                 raise ValueError(
@@ -74,7 +104,7 @@ class Calibration:
                 raise self.judge.failure(message, error.node, TRACING_ADVICE) from None
             self.is_sound, found = False, {}
         known = {name: (case.expected or found).get(name, x) for name, x in found.items()}
-        referenced = dataclasses.replace(case, expected=known)
+        referenced = dataclasses.replace(case, expected=known, picks=picks)
         if (
             case.expected
             and (errors := self.judge.errors(found, referenced)).worst > self._job.options.tolerance

@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from apex.onnx import ops
 from apex.onnx.graph import FLOAT, HALF_TYPES, name_of, op_of, read, reads_of, subgraphs_of
-from apex.onnx.job import Arrays
+from apex.onnx.job import Arrays, Picks
 from apex.onnx.providers import Run, cast, plain_session, widened
 
 Observer = Callable[[ir.Node, Sequence[Any], Sequence[Any]], None]
@@ -50,8 +50,17 @@ class Emulator:
         self.cannot_run: dict[str, str] = {}  # an operator, and why
         self.skips_loops = False
 
-    def open(self, model: ir.Model, watch: Collection[str] = (), observe: Observer | None = None) -> Run:
-        """Gives the outputs that can be computed, and the values that `watch` names."""
+    def open(
+        self,
+        model: ir.Model,
+        watch: Collection[str] = (),
+        observe: Observer | None = None,
+        picks: Picks | None = None,
+    ) -> Run:
+        """Gives the outputs that can be computed, and the values that `watch` names.
+
+        The nodes in `picks` give the results that it holds.
+        """
 
         def run(feeds: Arrays) -> Arrays:
             found = {}
@@ -63,7 +72,7 @@ class Emulator:
                     observe(node, inputs, results)
 
             inputs = [_rounded(feeds.get(name_of(value)), value.dtype) for value in model.graph.inputs]
-            results = _Run(self, note).graph(model.graph, inputs, ChainMap())
+            results = _Run(self, note, picks).graph(model.graph, inputs, ChainMap())
             found.update(zip(map(name_of, model.graph.outputs), results, strict=True))
             return {name: result for name, result in found.items() if result is not _UNKNOWN}
 
@@ -85,8 +94,9 @@ class Emulator:
 
 
 class _Run:
-    def __init__(self, emulator: Emulator, observe: Observer) -> None:
+    def __init__(self, emulator: Emulator, observe: Observer, picks: Picks | None = None) -> None:
         self._emulator = emulator
+        self._picks = {name: iter(results) for name, results in (picks or {}).items()}
         self._observe = observe
         self._kernels: dict[tuple[Any, ...], Kernel] = {}
         self._last_readers: dict[ir.Graph, dict[ir.Value, ir.Node]] = {}
@@ -116,6 +126,8 @@ class _Run:
     def _node(self, node: ir.Node, inputs: list[Any], scope: Scope) -> list[Any]:
         op, bodies = op_of(node), subgraphs_of(node)
         _require_known(inputs)
+        if node.name in self._picks and (picked := next(self._picks[node.name], None)):
+            return picked
         if op == "If":
             branch = "then_branch" if inputs[0].item() else "else_branch"
             return self.graph(node.attributes[branch].as_graph(), [], scope)
@@ -156,7 +168,7 @@ class _Run:
             going, *results = body(np.array(len(rows), np.int64), going, *state)
             state, row = results[: len(state)], results[len(state) :]
             rows.append(row)
-        return [*state, *_stack(rows, node.outputs[len(state) :])]
+        return [*state, *_stack(rows, subgraphs_of(node)[0].outputs[1 + len(state) :])]
 
     def _scan(self, node: ir.Node, body: Callable[..., list[Any]], inputs: list[Any]) -> list[Any]:
         def orient(side: str, arrays: list[np.ndarray]) -> list[tuple[np.ndarray, int, int]]:
@@ -171,7 +183,7 @@ class _Run:
             results = body(*state, *(np.array(item) for item in items))
             state = results[:count]
             rows.append(results[count:])
-        stacked = orient("output", _stack(rows, node.outputs[count:]))
+        stacked = orient("output", _stack(rows, subgraphs_of(node)[0].outputs[count:]))
         return [*state, *(np.moveaxis(y[::step], 0, axis).copy() for y, axis, step in stacked)]
 
     def _map(self, node: ir.Node, body: Callable[..., list[Any]], inputs: list[Any]) -> list[Any]:
@@ -186,10 +198,12 @@ def _require_known(items: list[Any]) -> list[Any]:
     return items
 
 
-def _stack(rows: list[list[Any]], outputs: Sequence[ir.Value]) -> list[np.ndarray]:
-    if not rows:
-        return [np.empty(0, value.dtype.numpy() if value.dtype else np.float32) for value in outputs]
-    return [np.stack(column) for column in zip(*rows, strict=True)]
+def _stack(rows: list[list[Any]], body_outputs: Sequence[ir.Value]) -> list[np.ndarray]:
+    def no_rows(value: ir.Value) -> np.ndarray:
+        shape = [size if isinstance(size, int) else 0 for size in value.shape or ()]
+        return widened(np.empty((0, *shape), (value.dtype or FLOAT).numpy()))
+
+    return [np.stack(column) for column in zip(*rows, strict=True)] if rows else [*map(no_rows, body_outputs)]
 
 
 def _look_up(value: ir.Value | None, scope: Scope) -> Any:

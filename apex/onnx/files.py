@@ -67,6 +67,8 @@ def _parse(path: Path) -> ir.Model:
             f"is truncated, is no ONNX file, or nests more than {MAX_NESTING} graphs. Download or export it "
             "again; if it came from Git LFS, run `git lfs pull`."
         ) from None
+    for opset in (opset for owner in (proto, *proto.functions) for opset in owner.opset_import):
+        opset.domain = "" if opset.domain == "ai.onnx" else opset.domain
     _densify(proto.graph)
     _set_maps_aside(proto.graph)
     model = ir.from_proto(proto)

@@ -104,11 +104,13 @@ def find_hazards(source: Source, dtype: ir.DataType, ranges: Ranges) -> Hazards:
         may_vanish = all(
             node in in_safe_norm
             or (index >= 2 and op_of(node) in _HAVE_BIAS)
-            or (op_of(node) == "Add" and array.size > 1)
+            or (op_of(node) == "Add" and array.size > 1 and array.min() <= 0)
             for node, index in value.uses()
         )
         if peak > limit or (0 < peak < float(limits.smallest_normal) and not may_vanish):
             hazards.constants[name_of(value)] = f"holds {peak:.3g}"
+        elif peak > 2 / float(limits.eps) and _loses_whole_numbers(array, dtype):
+            hazards.constants[name_of(value)] = "holds whole numbers that 16 bits would round"
         elif any(map(ops.is_quantized, value.consumers())):
             hazards.constants[name_of(value)] = "is a quantisation scale"
     if not ranges.masks_whole_rows:  # there the fill must swallow the scores, as it does in fp32
@@ -163,6 +165,11 @@ def _constants(model: ir.Model) -> Iterator[tuple[ir.Value, np.ndarray]]:
     for node in model.graph.all_nodes():
         if op_of(node) == "ConstantOfShape" and "value" in node.attributes and is_float32(node.outputs[0]):
             yield node.outputs[0], node.attributes["value"].as_tensor().numpy()
+
+
+def _loses_whole_numbers(table: np.ndarray, dtype: ir.DataType) -> bool:
+    is_whole = table.size > 1 and table.min() > MASK_FILL and np.array_equal(table, table.round())
+    return is_whole and not np.array_equal(table, table.astype(dtype.numpy()).astype(table.dtype))
 
 
 def _out_of_range(node: ir.Node, limits: np.finfo, peaks: Mapping[str, float]) -> Iterator[Reason]:

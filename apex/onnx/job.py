@@ -66,6 +66,9 @@ class Options:
             raise TypeError(f"provider must be a name such as 'webgpu' or 'cuda', not {self.provider!r}.")
 
 
+Picks = dict[str, list[list[Any]]]  # by ranking node: its results in the fp32 graph, each time that it ran
+
+
 @dataclass(frozen=True)
 class Case:
     """One input, and the right outputs if the caller knows them. Both are by name."""
@@ -73,6 +76,7 @@ class Case:
     label: str
     feeds: Arrays
     expected: Arrays | None = None
+    picks: Picks | None = None
 
 
 # For a seed, an input that is in no sample, and the status of the check that it serves.

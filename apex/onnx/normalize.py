@@ -64,7 +64,7 @@ def normalize(model: ir.Model, job: Job) -> Source:
     """Changes `model` in place."""
     model.ir_version = max(model.ir_version, 4)  # before that, every weight had to be an input
     name_uniquely(model)
-    _mark_kept(model, job.keep_fp32)
+    unmatched = _mark_kept(model, job.keep_fp32)
     described = {name_of(value) for value in values_of(model) if value.type and value.producer()}
     passes.InlinePass()(model)
     inputs = [value for value in model.graph.inputs if not value.is_initializer()]
@@ -72,6 +72,8 @@ def normalize(model: ir.Model, job: Job) -> Source:
     model.graph.inputs.extend(inputs)
     lift_constants(model)
     name_uniquely(model)
+    if unmatched := unmatched & _mark_kept(model, job.keep_fp32):  # a function's nodes have new names now
+        _refuse_pattern(model, min(unmatched))
     if fault := _fault_of(model):  # tools that edit a graph often leave the old shapes behind
         for value in values_of(model):
             if (node := value.producer()) and not node.domain and value not in model.graph.outputs:
@@ -156,23 +158,25 @@ def simplify_casts(model: ir.Model) -> None:
                 node.replace_input_with(0, same)
 
 
-def _mark_kept(model: ir.Model, patterns: Sequence[str]) -> None:
-    nodes = [node for graph in graphs_of(model) for node in graph]
-    by_name = {name_of(node): node for node in reversed(nodes)}
+def _mark_kept(model: ir.Model, patterns: Sequence[str]) -> set[str]:
+    """Returns the patterns that match nothing."""
+    nodes, unmatched = [node for graph in graphs_of(model) for node in graph], set(patterns)
     for pattern in patterns:
-        found = (
-            [by_name[pattern]]
-            if pattern in by_name
-            else [n for n in nodes if fnmatch.fnmatchcase(name_of(n), pattern)]
-        )
-        if not found:
-            examples = [node.name for node in nodes if op_of(node) in ops.PRODUCTS] or list(by_name)
-            raise Refusal(
-                f"has no node named like {pattern!r}. A pattern in keep_fp32 must match a whole name, "
-                f"such as {', '.join(map(repr, examples[:5]))}; '*' matches anything."
-            )
-        for node in (inner for outer in found for inner in nodes_in(outer)):
-            node.metadata_props[_KEEP] = "1"
+        named = [node for node in nodes if node.name == pattern]
+        for outer in named or (node for node in nodes if fnmatch.fnmatchcase(name_of(node), pattern)):
+            unmatched.discard(pattern)
+            for node in nodes_in(outer):
+                node.metadata_props[_KEEP] = "1"
+    return unmatched
+
+
+def _refuse_pattern(model: ir.Model, pattern: str) -> None:
+    nodes = list(model.graph.all_nodes())
+    examples = [node for node in nodes if op_of(node) in ops.PRODUCTS] or nodes
+    raise Refusal(
+        f"has no node named like {pattern!r}. A pattern in keep_fp32 must match a whole name, "
+        f"such as {', '.join(repr(node.name) for node in examples[:5])}; '*' matches anything."
+    )
 
 
 def _fault_of(model: ir.Model) -> str | None:

@@ -56,8 +56,9 @@ def convert(job: Job, callbacks: Callbacks) -> Report:
 def _read(job: Job) -> tuple[Source, int, bool]:
     """The source, its size, and whether it has external data."""
     model, data = files.load(job.source)
-    if job.destination.data.resolve() in data and job.source.resolve() != job.destination.path.resolve():
-        raise ValueError(f"{job.destination.data} is the external data of {job.source}: choose another name.")
+    for written in (job.destination.path, job.destination.data):
+        if written.resolve() in data and job.source.resolve() != job.destination.path.resolve():
+            raise ValueError(f"{written} is the external data of {job.source}: choose another name.")
     if (opset := model.opset_imports[""]) < (oldest := OLDEST_OPSETS[job.options.precision]):
         raise ValueError(
             f"{job.source} has opset {opset}, and {job.options.precision} needs {oldest} or later. Export it "
@@ -122,7 +123,7 @@ class _Candidate:
         unseen, status = self._calibration.unseen(seed)
         if unseen:
             cases.append(unseen)
-            errors = search.judged(search.runtime.open(self._model.clone(), self._judge.watched), unseen)
+            errors = search.judge_of(self._model.clone())(unseen)
             had_headroom = projected(self._results) <= tolerance
             self._results.append(errors)
             if errors.worst > tolerance or (had_headroom and projected(self._results) > tolerance):
@@ -143,7 +144,10 @@ class _Candidate:
         else:
             self._checks |= {"onnxruntime": loaded, "rounded run": compared}
         is_judged = compared == PASSED or any(errors.judged for errors in self._results)
-        self._checks["unseen input"] = status if is_judged else unverified("no output could be compared")
+        if not is_judged:
+            self._checks["unseen input"] = unverified("no output could be compared")
+        elif unseen or status != PASSED:
+            self._checks["unseen input"] = status
         return True
 
     def _reordered(self, results: Iterable[Errors]) -> dict[str, float]:
@@ -171,6 +175,8 @@ class _Candidate:
             return unverified(
                 "; ".join(f"{op} cannot be run: {why}" for op, why in calibration.cannot_run.items())
             )
+        if calibration.departure:
+            return unverified(calibration.departure)
         if judge.random_outputs:
             return unverified(f"random outputs {judge.random_outputs}")
         if nan := [name for name in judge.outputs if all(is_vacuous(right.get(name)) for right in expected)]:

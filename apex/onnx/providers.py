@@ -162,7 +162,7 @@ def _failure(error: Exception) -> ProviderError:
     return ProviderError(text[:500], {op for groups in named for op in groups if op})
 
 
-def plain_session(model: onnx.ModelProto, *, threaded: bool) -> onnxruntime.InferenceSession:
+def plain_session(model: onnx.ModelProto | Path, *, threaded: bool) -> onnxruntime.InferenceSession:
     """A CPU session that runs exactly the nodes that it is given."""
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -172,7 +172,19 @@ def plain_session(model: onnx.ModelProto, *, threaded: bool) -> onnxruntime.Infe
     options.add_session_config_entry("session.use_env_allocators", "1")
     options.intra_op_num_threads = 0 if threaded else 1
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    return onnxruntime.InferenceSession(model.SerializeToString(), options, [CPU], enable_fallback=0)
+    given = model if isinstance(model, Path) else model.SerializeToString()
+    return onnxruntime.InferenceSession(given, options, [CPU], enable_fallback=0)
+
+
+def plain_outputs(path: Path, feeds: Arrays) -> Arrays | None:
+    """What a file gives as it stands, or None if the CPU provider cannot run it."""
+    try:
+        session = plain_session(path, threaded=True)
+        narrow = [value.name for value in session.get_inputs() if value.type == "tensor(float16)"]
+        results = session.run(None, feeds | {name: cast(feeds[name], ir.DataType.FLOAT16) for name in narrow})
+    except Exception:
+        return None
+    return {value.name: widened(result) for value, result in zip(session.get_outputs(), results, strict=True)}
 
 
 @functools.cache

@@ -8,11 +8,13 @@ layers and takes the fewest Casts. No step depends on the clock, so the same inp
 
 import bisect
 import dataclasses
+import heapq
 import itertools
 import math
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Sequence
 
+import ml_dtypes
 import onnx_ir as ir
 
 from apex.onnx import ops
@@ -23,7 +25,7 @@ from apex.onnx.hazards import Cause, Hazards, Reason, find_hazards
 from apex.onnx.job import Callbacks, Case, Job, VerificationError
 from apex.onnx.normalize import Source
 from apex.onnx.plan import make_plan
-from apex.onnx.providers import Provider, ProviderError, Run
+from apex.onnx.providers import Provider, ProviderError
 from apex.onnx.rewrite import rewrite
 from apex.onnx.verify import Errors, projected
 
@@ -34,6 +36,8 @@ Region = tuple[ir.Node, ...]
 _AIM = 1 / 2
 _FELT = 1 / 10  # of the tolerance: from here on, the rounding of the weights matters
 _SMALL_WEIGHTS = 0.06  # of all elements, which makes the file 0.53 of the source
+_FEW_ELEMENTS = 256  # whose size nobody minds
+_FAIR_ROUNDINGS = 2  # a tolerance below this many is not for 16 bits
 _FEWEST_REGIONS, _MOST_REGIONS = 6, 25
 _SLOW = 100_000_000  # elements that one pass over the samples reads
 _FEWEST_TRIALS, _MOST_TRIALS = 8, 40
@@ -84,27 +88,37 @@ class Search:
         return self._releasing(hazards, [])
 
     def errors(self, hazards: Hazards, limit: float = math.inf) -> dict[int, Errors]:
-        """By the number of the case. The hardest go first, and the first past `limit` ends the trial."""
+        """By the number of the case. The hardest go first, and the trial ends once it is past `limit`."""
         found = self._trials.setdefault((frozenset(hazards.nodes), frozenset(hazards.constants)), {})
-        cases, run = self._calibration.cases, None
+        cases, judge = self._calibration.cases, None
 
         def hardness(number: int) -> float:
             return max((trial[number].worst for trial in self._trials.values() if number in trial), default=0)
 
         for number in sorted((n for n in range(len(cases)) if n not in found), key=hardness, reverse=True):
-            if any(errors.worst > limit for errors in found.values()):
+            if found and self._is_past(found.values(), limit):
                 break
             self._announce(f"choosing precisions, trial {len(self._trials)}, input {len(found) + 1}")
-            run = run or self.runtime.open(self.converted(hazards), self._calibration.judge.watched)
-            found[number] = self.judged(run, cases[number])
+            judge = judge or self.judge_of(self.converted(hazards))
+            found[number] = judge(cases[number])
         return found
 
-    def judged(self, run: Run, case: Case) -> Errors:
-        try:
-            actual = run(case.feeds)
-        except RunError:
-            actual = {}
-        return self._calibration.judge.errors(actual, case)
+    def judge_of(self, model: ir.Model) -> Callable[[Case], Errors]:
+        """It may change `model`."""
+        calibration = self._calibration
+        run = self.runtime.open(model, calibration.judge.watched)
+
+        def judged(case: Case) -> Errors:
+            try:
+                actual = run(case.feeds)
+            except RunError:
+                actual = {}
+            errors = calibration.judge.errors(actual, case)
+            moved = [name for name, error in errors.reordered.items() if error > self._options.tolerance]
+            errors.judged |= calibration.errors_behind_rankings(model, case, moved)
+            return errors
+
+        return judged
 
     def avoid(self, error: ProviderError) -> None:
         """From now on, keep in fp32 what the provider has stumbled on."""
@@ -133,7 +147,12 @@ class Search:
 
     def _holds(self, hazards: Hazards, limit: float) -> bool:
         results, tolerance = self.errors(hazards, limit).values(), self._options.tolerance
-        return all(errors.worst <= limit for errors in results) and projected(results) <= tolerance
+        return not self._is_past(results, limit) and projected(results) <= tolerance
+
+    def _is_past(self, results: Iterable[Errors], limit: float) -> bool:
+        """By the mean of the two worst cases: one odd sample gets its headroom from `projected`."""
+        worst = heapq.nlargest(count := min(len(self._calibration.cases), 2), (e.worst for e in results))
+        return sum(worst) > count * limit or max(worst, default=0) > max(limit, self._options.tolerance)
 
     def _by_rules(self, unsupported: Collection[str]) -> Hazards:
         hazards = find_hazards(self._source, self._dtype, self._calibration.ranges)
@@ -217,8 +236,10 @@ class Search:
 
         # A few weights are culprits. If it takes many, the model magnifies any rounding, and one of so many
         # trials passes by luck. Beyond half it is no 16-bit file, and the tolerance is too tight.
+        is_fair = self._options.tolerance >= _FAIR_ROUNDINGS * ml_dtypes.finfo(self._dtype.numpy()).eps
         for limit, most in ((_AIM, 2 * _SMALL_WEIGHTS), (_FELT, 1 / 2)):
-            if share(found := needed_for(limit)) <= most:
+            found = needed_for(limit)
+            if share(found) <= most or (is_fair and sum(map(sizes.__getitem__, found)) <= _FEW_ELEMENTS):
                 return _storing(hazards, found)
         return hazards
 

@@ -22,6 +22,7 @@ _FILL_GAP = 100
 _SCALE_GAP = 8
 _MANY = 16
 _DEAD = 1e-5
+_DEVIATIONS = 2.8  # the 97.5% prediction bound from six samples
 _WIDEST_SPREAD = 4  # beyond this, some samples are merely harmless
 _SKETCH_SIZE = 4096
 _NOISE = 1e-5
@@ -68,7 +69,10 @@ def error_of(actual: Any, expected: Any) -> float:
 
 
 def _part_error(differences: np.ndarray, sizes: np.ndarray, axis: int) -> float:
-    """The slices along `axis` are sorted by scale, and each run between two gaps is judged by its own."""
+    """The slices along `axis` are sorted by scale, and each run between two gaps is judged by its own.
+
+    A few that differ widely are columns with a meaning each, and are judged one by one.
+    """
     others = tuple(other for other in range(sizes.ndim) if other != axis)
     peaks = sizes.max(others).astype(np.float64)
     # Small values count as scores, of scale 1: they may be near zero by chance, or a few dead units.
@@ -79,6 +83,8 @@ def _part_error(differences: np.ndarray, sizes: np.ndarray, axis: int) -> float:
     scales = np.where(is_fine, peaks, np.maximum(peaks, unit))
     order = np.argsort(scales)
     scales, errors = scales[order], differences.max(others)[order]
+    if len(scales) <= _MANY and scales[-1] > _SCALE_GAP * scales[0]:
+        return float((errors / scales).max())
     starts = np.flatnonzero(np.r_[True, scales[1:] > _SCALE_GAP * scales[:-1]])
     return float((np.maximum.reduceat(errors, starts) / np.maximum.reduceat(scales, starts)).max())
 
@@ -120,9 +126,13 @@ class Errors:
 
 
 def projected(results: Iterable[Errors]) -> float:
-    """What other inputs may reach: as far above the worst error as that is above the median."""
-    errors = [result.worst for result in results] or [0.0]
-    return max(errors) * min(max(errors) / (statistics.median(errors) or math.inf), _WIDEST_SPREAD)
+    """What one other input in forty may reach, taking the errors to be log-normal."""
+    errors = [result.worst for result in results if result.worst > 0]
+    if len(errors) < 2 or math.inf in errors:
+        return max(errors, default=0.0)
+    logs = list(map(math.log, errors))
+    likely = statistics.fmean(logs) + _DEVIATIONS * statistics.stdev(logs)
+    return max(*errors, math.exp(min(likely, max(logs) + math.log(_WIDEST_SPREAD))))
 
 
 class Judge:
@@ -267,10 +277,19 @@ def _is_amount(value: ir.Value) -> bool:
     def moves(node: ir.Node) -> bool:
         return op_of(node) in ops.MOVES - ops.RANKINGS - ops.SHAPE_READERS - {"Cast", "Gather"}
 
-    return bool(value.dtype and value.dtype.is_integer() and isinstance(value.type, ir.TensorType)) and any(
-        op_of(node) in ("Cast", "QuantizeLinear", "DynamicQuantizeLinear") and is_float32(inputs_of(node)[0])
-        for node in upstream([value], moves)
-    )
+    def moves_floats(node: ir.Node) -> bool:
+        return op_of(node) in ops.MOVES and is_float32(node.outputs[0])
+
+    def rounds(node: ir.Node) -> bool:
+        if op_of(node) != "Cast":
+            return op_of(node) in ("QuantizeLinear", "DynamicQuantizeLinear")
+        makers = upstream(inputs_of(node), moves_floats)  # labels that a float table holds are classes still
+        return is_float32(node.inputs[0]) and any(
+            op_of(maker) not in ops.MOVES and is_float32(maker.outputs[0]) for maker in makers
+        )
+
+    is_integer = bool(value.dtype and value.dtype.is_integer() and isinstance(value.type, ir.TensorType))
+    return is_integer and any(map(rounds, upstream([value], moves)))
 
 
 def _is_finite(item: Any) -> bool:
