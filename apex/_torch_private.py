@@ -406,6 +406,11 @@ def register_first_post_hook(optimizer: Any, hook: Callable[..., None]) -> torch
     return handle
 
 
+def scaler_found_inf(grad_scaler: Any, optimizer: torch.optim.Optimizer) -> bool:
+    """GradScaler's own verdict after `unscale_`, which covers the shards of other ranks."""
+    return any(grad_scaler._found_inf_per_device(optimizer).values())
+
+
 SCHEDULER_MARK = "_wrapped_by_lr_sched"
 
 # Driving DDP's reducer

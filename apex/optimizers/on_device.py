@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from apex import kernels
+from apex import _torch_private
 from apex.kernels.updates import Weights
 from apex.optimizers import masters as master_weights
 from apex.optimizers.base import Batch, Closure, FusedOptimizer, Group, State
@@ -115,8 +115,4 @@ class OnDeviceOptimizer(FusedOptimizer):
         except RuntimeError as error:
             if "already been called" not in str(error):  # the user may have unscaled, in order to clip
                 raise
-        flag = torch.zeros(1, dtype=torch.int32, device="cpu")
-        kernels.check_finite(
-            [p.grad for g in self.param_groups for p in g["params"] if p.grad is not None], flag
-        )
-        return bool(flag)
+        return _torch_private.scaler_found_inf(grad_scaler, self)

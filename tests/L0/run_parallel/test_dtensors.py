@@ -87,6 +87,20 @@ def test_collectives_depend_neither_on_the_tensors_nor_on_their_gradients(rank, 
             collectives.assert_ranks_agree()
 
 
+@pytest.mark.parametrize("kind", [optimizers.FusedAdam, optimizers.FusedMixedPrecisionLamb])
+@on_ranks
+def test_a_step_that_is_given_a_grad_scaler_skips_on_all_ranks(rank, kind):
+    _, (param, *_) = twins(mesh_of(2))
+    optimizer, scaler = kind([param]), torch.amp.GradScaler("cpu", init_scale=16.0)
+    for overflows in (True, False):
+        before = whole(param)
+        optimizer.zero_grad()
+        scaler.scale(param.to_local().sum() * (torch.inf if overflows and rank else 1)).backward()
+        optimizer.step(grad_scaler=scaler)
+        scaler.update()
+        assert torch.equal(whole(param), before) == overflows and scaler.get_scale() == 8
+
+
 class Namespaces(TorchDispatchMode):
     def __init__(self):
         super().__init__()
