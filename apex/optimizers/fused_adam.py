@@ -13,6 +13,7 @@ from apex.multi_tensor_apply import optimizer_ops
 from apex.optimizers import whole_norms
 from apex.optimizers.base import Batch, Closure, Group, State, averaging_of, refuse_amsgrad
 from apex.optimizers.on_device import OnDeviceOptimizer
+from apex.optimizers.partition import note_zero, partition_of
 
 _BY_STEPS = "by steps "
 
@@ -76,6 +77,7 @@ class FusedAdam(OnDeviceOptimizer):
         self.master_weights = master_weights
         device = next((param.device for group in self.param_groups for param in group["params"]), None)
         self._dummy_overflow_buf = torch.zeros(1, dtype=torch.int32, device=device)
+        note_zero(self)
         if any(group.get("max_grad_norm") for group in self.param_groups):
             whole_norms.prepare(self)
 
@@ -138,7 +140,8 @@ class FusedAdam(OnDeviceOptimizer):
     def _complete_state_dict(self, saved: dict[str, Any]) -> None:
         """A distributed checkpoint loads only the entries that a new optimizer has, and demands all of them.
 
-        So parameters' own steps can neither be left to their states nor get a new entry.
+        So parameters' own steps can neither be left to their states nor get a new entry. Under ZeRO they stay
+        there, since it gathers no group's entries from other ranks.
         """
         super()._complete_state_dict(saved)
         for group in saved["param_groups"]:
@@ -146,6 +149,11 @@ class FusedAdam(OnDeviceOptimizer):
             if group["bias_correction"] and any("step" in state for state in states):
                 steps = (int(state.get("step", group["step"])) for state in states)
                 group["bias_correction"] = _BY_STEPS + " ".join(map(str, steps))
+        if partition_of(self) is None:
+            saved["state"] = {
+                key: {name: value for name, value in state.items() if name != "step"}
+                for key, state in saved["state"].items()
+            }
 
     def _adopt_group(self, group: Group, states: list[State]) -> None:
         if isinstance(text := group["bias_correction"], str):

@@ -83,6 +83,12 @@ def set_partition(inner: Optimizer, zero: Any) -> None:
     vars(inner).setdefault("_partition", Partition(zero))
 
 
+def note_zero(optimizer: Optimizer) -> None:
+    """In the constructor of an optimizer that has to know of ZeRO even without amp."""
+    if (zero := _torch_private.zero_being_built()) is not None:
+        set_partition(optimizer, zero)
+
+
 def save_masters(inner: Optimizer, saved: dict[str, Any]) -> None:
     """A hook for the state that ZeRO consolidates: no rank's model has all the masters."""
     for key, weight in _keyed_weights(inner, saved):

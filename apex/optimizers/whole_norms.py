@@ -14,13 +14,12 @@ from apex import _torch_private, kernels
 from apex.kernels import shards, updates
 from apex.kernels.updates import Weights
 from apex.optimizers.base import Batch, Group
-from apex.optimizers.partition import partition_of, set_partition
+from apex.optimizers.partition import note_zero, partition_of
 
 
 def prepare(optimizer: Optimizer) -> None:
     """At the end of the constructor of an optimizer that takes norms."""
-    if (zero := _torch_private.zero_being_built()) is not None:
-        set_partition(optimizer, zero)
+    note_zero(optimizer)
     if any(map(_torch_private.is_flattened, _params(optimizer.param_groups))):
         warnings.warn(
             f"This {type(optimizer).__name__} takes norms, but FSDP1 gives it flat pieces of tensors, so its "

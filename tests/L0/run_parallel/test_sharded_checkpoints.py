@@ -124,16 +124,41 @@ def test_an_optimizers_own_masters_resume_exactly(rank, engine, make):
     assert_resumes(build_in_bfloat16, rank)
 
 
+def with_a_pause(model, optimizer):
+    train(model, optimizer, [0], dist.get_rank())
+    model.head.bias.requires_grad_(False)
+    train(model, optimizer, [1], dist.get_rank())
+    model.head.bias.requires_grad_()
+
+
 @pytest.mark.parametrize("kind", ["FusedAdam", "capturable"])
 @on_ranks
 def test_a_weight_that_missed_steps_keeps_its_count(rank, kind):
-    def with_a_pause(model, optimizer):
-        train(model, optimizer, [0], rank)
-        model.head.bias.requires_grad_(False)
-        train(model, optimizer, [1], rank)
-        model.head.bias.requires_grad_()
-
     assert_resumes(functools.partial(build, "FSDP2", "O2", kind), rank, with_a_pause)
+
+
+@pytest.mark.parametrize("kind", ["FusedAdam", "capturable"])
+@pytest.mark.parametrize("broadcast", [False, True])
+@on_ranks
+def test_a_full_state_dict_keeps_that_count(rank, kind, broadcast):
+    with_a_pause(*(first := build("FSDP2", "O1", kind)))
+    state = copy.deepcopy(state_of(*first, full_state_dict=True, cpu_offload=broadcast))
+    unbroken = finish(*first, rank)
+    amp.reset()
+    second = build("FSDP2", "O1", kind, seed=1)
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=broadcast)
+    set_model_state_dict(second[0], state["model"], options=options)
+    set_optimizer_state_dict(*second, state["optimizer"], options=options)
+    amp.load_state_dict(state["amp"])
+    assert_same(finish(*second, rank), unbroken)
+
+
+@on_ranks
+def test_zero_keeps_that_count(rank):
+    amp.initialize([], enabled=False)
+    with_a_pause(*(first := build("ZeRO, unwrapped", None, "FusedAdam")))
+    states = consolidated(*first)["optimizer"]["state"].values()
+    assert [state["step"] for state in states if "step" in state] == [1]
 
 
 @on_ranks
