@@ -13,6 +13,7 @@ from torch.optim.optimizer import ParamsT
 from apex import kernels
 from apex.kernels import checks, updates
 from apex.kernels.dispatch import Scalar, Tensors
+from apex.optimizers.partition import note_zero, partition_of
 
 
 @torch.no_grad()
@@ -69,6 +70,7 @@ class FusedAdam(torch.optim.Optimizer):
         defaults = {"lr": lr, "bias_correction": bias_correction, "betas": betas, "eps": eps}
         super().__init__(params, defaults | {"weight_decay": weight_decay, "max_grad_norm": max_grad_norm})
         self.eps_mode = 0 if eps_inside_sqrt else 1
+        note_zero(self)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"eps_mode": self.eps_mode}
@@ -96,10 +98,22 @@ class FusedAdam(torch.optim.Optimizer):
             )
         ]
         norms = [None] * len(groups) if grad_norms is None else grad_norms
-        for group, rows, norm in list(zip(groups, all_rows, norms, strict=True)):
+        for index, (group, rows, norm) in enumerate(list(zip(groups, all_rows, norms, strict=True))):
             if rows:
-                self._step_group(group, rows, _unscaling(rows, scale, norm, group["max_grad_norm"]))
+                self._step_group(group, rows, self._unscaling(index, rows, scale, norm))
         return loss
+
+    def _unscaling(self, index: int, rows: list[_Row], scale: Scalar, norm: Scalar | None) -> Scalar:
+        """The factor that unscales and clips the gradients of that group."""
+        if (max_norm := self.param_groups[index]["max_grad_norm"]) <= 0:
+            return 1 / scale
+        if norm is None:
+            norms = [kernels.l2_norms([grad for _, grad, _ in rows])]
+            if (partition := partition_of(self)) is not None:
+                norms += partition.gradient_norms_of_others(self, slice(index, index + 1))
+            norm = kernels.total_norm(torch.cat([part.to(norms[0].device) for part in norms]))
+        excess = (norm / scale + 1e-6) / max_norm
+        return 1 / (scale * (excess.clamp(min=1) if isinstance(excess, Tensor) else max(excess, 1)))
 
     def _by_group(self, given: Iterable[Any] | None) -> list[list[Any]]:
         sizes = [len(group["params"]) for group in self.param_groups]
@@ -142,13 +156,3 @@ def _checked_rows(params: Tensors, grads: list[Any], copies: list[Any]) -> list[
     if filled:
         checks.check_lists("FusedAdam", list(zip(*filled, strict=True)))
     return rows
-
-
-def _unscaling(rows: list[_Row], scale: Scalar, norm: Scalar | None, max_norm: float) -> Scalar:
-    """The factor that unscales and clips the gradients."""
-    if max_norm <= 0:
-        return 1 / scale
-    if norm is None:
-        norm = kernels.total_norm(kernels.l2_norms([grad for _, grad, _ in rows]))
-    excess = (norm / scale + 1e-6) / max_norm
-    return 1 / (scale * (excess.clamp(min=1) if isinstance(excess, Tensor) else max(excess, 1)))

@@ -54,6 +54,7 @@ from torch.distributed.tensor.parallel import (
 
 from apex import amp, parallel
 from apex.contrib.clip_grad import clip_grad_norm_
+from apex.contrib.optimizers import FusedAdam as LegacyAdam
 from apex.parallel.LARC import LARC
 
 each_engine = pytest.mark.parametrize("engine", ["ZeRO", "FSDP2"])
@@ -281,6 +282,16 @@ def test_zero_without_amp(rank, kind):
     model, optimizer = build("ZeRO", None, kind)
     train(model, optimizer, range(3), rank, with_amp=False)
     assert_learnt(weights(model), reference(kind)[0], "O0")
+
+
+@each_engine
+@pytest.mark.parametrize("level", [None, "O2"])
+@on_ranks
+def test_the_legacy_adam_clips_by_the_norm_of_all_ranks(rank, engine, level):
+    kind = functools.partial(LegacyAdam, lr=0.1, eps=0.1, max_grad_norm=0.05)
+    model, optimizer = build(engine, level, kind)
+    train(model, optimizer, range(3), rank, with_amp=bool(level))
+    assert_learnt(weights(model, optimizer), reference(kind)[0], level or "O0")
 
 
 FSDP2_OPTIONS = {
