@@ -406,6 +406,11 @@ def register_first_post_hook(optimizer: Any, hook: Callable[..., None]) -> torch
     return handle
 
 
+def is_making_empty_state() -> bool:
+    """Whether this step is the one, on zero gradients, that a distributed checkpoint takes to get a state."""
+    return any(frame.f_code.co_name == "_init_optim_state" for frame, _ in traceback.walk_stack(None))
+
+
 def scaler_found_inf(grad_scaler: Any, optimizer: torch.optim.Optimizer) -> bool:
     """GradScaler's own verdict after `unscale_`, which covers the shards of other ranks."""
     return any(grad_scaler._found_inf_per_device(optimizer).values())

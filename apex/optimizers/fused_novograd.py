@@ -6,10 +6,13 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from apex import _torch_private
 from apex.kernels import updates
 from apex.optimizers import whole_norms
 from apex.optimizers.base import Batch, FusedOptimizer, Group, State, averaging_of, refuse_amsgrad
 from apex.optimizers.partition import partition_of
+
+_NO_NORM_YET = -1.0
 
 
 class FusedNovoGrad(FusedOptimizer):
@@ -57,11 +60,13 @@ class FusedNovoGrad(FusedOptimizer):
             updates.check_norm_type(group["norm_type"])
             running |= _unpack(group, [self.state.get(param, {}) for param in group["params"]])
         self._count_steps()
+        is_dummy = not self.state and _torch_private.is_making_empty_state()
         for batch, current in self._with_gradient_norms(batches):
             group = batch.group
             norms: Tensor | None
             if not batch.is_new:
-                norms = torch.stack([running[owner] for owner in batch.owners])
+                norms = torch.stack([running[owner] for owner in batch.owners]).to(current.device)
+                norms = torch.where(norms == _NO_NORM_YET, current, norms)
             else:
                 norms = (
                     torch.zeros(len(batch.owners), device=batch.params[0].device)
@@ -79,7 +84,12 @@ class FusedNovoGrad(FusedOptimizer):
                 norm_type=group["norm_type"],
                 current=current,
             )
+            if is_dummy:  # it must leave no trace: a norm of 0 would make the next steps far larger
+                norms = norms if group["init_zero"] else torch.full_like(norms, _NO_NORM_YET)
+                torch._foreach_zero_(batch.buffers[0])
             running.update(zip(batch.owners, norms.unbind(), strict=True))
+        for group in self.param_groups if is_dummy else ():
+            group["step"] -= 1
         if partition_of(self) is None:
             for group in self.param_groups:
                 _pack(group, running)

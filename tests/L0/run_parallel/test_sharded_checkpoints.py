@@ -161,6 +161,17 @@ def test_zero_keeps_that_count(rank):
     assert [state["step"] for state in states if "step" in state] == [1]
 
 
+@pytest.mark.parametrize("options", [{}, {"init_zero": True, "reg_inside_moment": True}], ids=str)
+@on_ranks
+def test_a_checkpoint_before_novograds_first_step_changes_nothing(rank, options):
+    make = functools.partial(build, "FSDP2", "O2", functools.partial(OPTIMIZERS["FusedNovoGrad"], **options))
+    unsaved = finish(*make(), rank)
+    save(*(first := make()))
+    assert_same(finish(*first, rank), unsaved)
+    load(*(second := make(seed=1)))
+    assert_same(finish(*second, rank), unsaved)
+
+
 @on_ranks
 def test_loading_while_the_weights_are_gathered(rank):
     model, optimizer = build("FSDP2", "O2", "FusedAdam")
