@@ -112,12 +112,15 @@ def check_model(model: nn.Module, properties: Properties, kept: Collection[nn.Mo
             "model.to_empty(), and initialise or load the weights, before amp.initialize."
         )
     exempt = {param for module in kept for param in module.parameters()}
-    if stuck := cast_with_their_group(model, exempt | _batch_norm_weights(model, properties)) & exempt:
-        name = next(name for name, param in model.named_parameters() if param in stuck)
-        raise RuntimeError(
-            f"keep_fp32: FSDP2 has {name} in a group with weights that are cast, and a group has one dtype. "
-            "Call fully_shard on each module that is to stay in float32, before its parent."
-        )
+    wide = exempt | _batch_norm_weights(model, properties)
+    for group in _fsdp2_groups_in(model):
+        trained = {weight for weight in _torch_private.fsdp2_weights(group) if weight.requires_grad}
+        if trained - wide and (stuck := trained & exempt):
+            name = next(name for name, param in model.named_parameters() if param in stuck)
+            raise RuntimeError(
+                f"keep_fp32: FSDP2 has {name} in a group with weights that are cast, and a group has one "
+                "dtype. Call fully_shard on each module that is to stay in float32, before its parent."
+            )
 
 
 def refuse_export(model: nn.Module) -> None:
@@ -134,20 +137,20 @@ def _batch_norm_weights(model: nn.Module, properties: Properties) -> set[Tensor]
     return {param for norm in norms for param in norm.parameters() if properties.keep_batchnorm_fp32}
 
 
-def cast_with_their_group(model: nn.Module, exempt: Collection[Tensor]) -> set[Tensor]:
-    """Those of the exempt weights that cannot be: FSDP2 wants one dtype for what it reduces together."""
-    groups = (_torch_private.fsdp2_weights(group) for group in _fsdp2_groups_in(model))
-    trained = [{weight for weight in weights if weight.requires_grad} for weights in groups]
-    return {weight for group in trained if group.difference(exempt) for weight in group.intersection(exempt)}
-
-
 def prepare_cast(model: nn.Module, properties: Properties, exempt: set[Tensor]) -> set[Tensor]:
-    """Returns the batch norms' weights that have to be cast."""
+    """Returns the batch norms' weights that have to be cast: FSDP2 wants one dtype for what it reduces.
+
+    Frozen weights count, since they may be trained later. A group that trains a kept weight is float32.
+    """
+    norms, cast = _batch_norm_weights(model, properties), set()
     for group in _fsdp2_groups_in(model):
+        weights = {weight for weight in _torch_private.fsdp2_weights(group) if weight.is_floating_point()}
+        if weights - exempt - norms and not any(weight.requires_grad for weight in weights & exempt):
+            cast |= weights & norms
         _torch_private.fsdp2_reshard_before_state_dicts(group)  # ahead of our hooks, which know the shards
     if _torch_private.fsdp2_groups(model):  # whose own hook gathers its weights before our forward runs
         model.register_forward_pre_hook(_show_edits, prepend=True)
-    return cast_with_their_group(model, exempt | _batch_norm_weights(model, properties))
+    return cast
 
 
 @never_compiled

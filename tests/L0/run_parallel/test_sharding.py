@@ -357,6 +357,30 @@ def test_batch_norms_keep_float32_statistics(rank, engine, level):
     assert_learnt(*moved, level, start)
 
 
+@pytest.mark.parametrize(("level", "frozen"), [("O2", [0, 1]), ("O2", [0, 3]), ("O5", [0, 1, 3])], ids=str)
+@on_ranks
+def test_fsdp2_with_a_batch_norm_in_a_group_that_is_unfrozen_later(rank, level, frozen):
+    def run(model, optimizer, with_amp):
+        for step in range(3):
+            optimizer.zero_grad()
+            loss = F.mse_loss(model(batch(step)[0]), batch(step)[1])
+            backward(loss, optimizer) if with_amp else loss.backward()
+            optimizer.step()
+            model.requires_grad_()
+        return weights(model)
+
+    body = nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16).eval(), nn.Tanh(), nn.Linear(16, 8))
+    for index in frozen:
+        body[index].requires_grad_(False)
+    model = nn.Sequential(body, nn.Linear(8, 4))
+    plain, start = copy.deepcopy(model), weights(model)
+    expected = run(plain, torch.optim.SGD(plain.parameters(), lr=0.1), False)
+    for module in (body, model):
+        fully_shard(module, mesh=mesh_of(2))
+    actual = run(*initialize(model, torch.optim.SGD(model.parameters(), lr=0.1), level), True)
+    assert_learnt(actual, expected, level, start)
+
+
 @fused_or_not
 @on_ranks
 def test_edits_of_sharded_weights_count(rank, kind):
