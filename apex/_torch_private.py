@@ -477,6 +477,10 @@ def fsdp2_weights(group: Any) -> list[torch.Tensor]:
     return [param.sharded_param for param in group.fsdp_params]
 
 
+def fsdp2_has_replaced(weight: torch.Tensor) -> bool:
+    return "_fsdp_orig_uid" in vars(weight)
+
+
 def fsdp2_has_run(group: Any) -> bool:
     """The first run takes the weights' dtypes and memory as they are then."""
     return group._reset_sharded_params
@@ -499,6 +503,11 @@ def is_fsdp1(module: Any) -> bool:
 def is_flattened(weight: torch.Tensor) -> bool:
     """Whether this is one of FSDP1's flat weights, or a view of one."""
     return getattr(weight, "_fsdp_flattened", False)
+
+
+def shapes_replaced_by(weight: Any) -> set[torch.Size]:
+    """Of the weights whose place a flat one of FSDP1's has taken; none for any other weight."""
+    return set(vars(weight).get("_shapes", ())) if is_flattened(weight) else set()
 
 
 def is_in_fsdp1(model: nn.Module) -> bool:

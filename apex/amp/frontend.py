@@ -84,6 +84,7 @@ def initialize(
     new_models = [model for model in model_list if model not in process.models]
     for model in new_models:
         sharding.check_model(model, properties, kept)
+    sharding.check_order(new_optimizers, [*model_list, *listed(process.models)])
 
     if not (new_models or new_optimizers) and _same_limits(scalers, properties):
         scalers = process.loss_scalers  # a notebook cell run again

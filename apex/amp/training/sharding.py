@@ -20,6 +20,10 @@ from apex.optimizers.masters import show_edits
 from apex.optimizers.partition import Partition, save_masters, set_partition
 
 Groups = dict[Any, torch.device]  # process groups, each with a device that it serves
+_REPLACED = (
+    "FSDP has replaced the weights that this optimizer was made for, so it would learn nothing. "
+    "Shard the model first, then make the optimizer, then call amp.initialize."
+)
 
 
 class Spread:
@@ -34,10 +38,7 @@ class Spread:
         self.fsdp2 = [group for module in modules for group in _torch_private.fsdp2_groups(module)]
         self.dtensors = [weight for weight in weights if _torch_private.is_dtensor(weight)]
         if (self.fsdp1 or self.fsdp2) and _are_outdated(weights, modules):
-            raise RuntimeError(
-                "FSDP has replaced the weights that this optimizer was made for, so it would learn nothing. "
-                "Shard the model first, then make the optimizer, then call amp.initialize."
-            )
+            raise RuntimeError(_REPLACED)
         self.groups: Groups = {
             group: torch.device(weight.device_mesh.device_type)  # type: ignore[attr-defined]
             for weight in self.dtensors
@@ -61,7 +62,7 @@ class Spread:
 def _are_outdated(weights: Collection[Tensor], modules: Collection[nn.Module]) -> bool:
     """During a pass FSDP has stand-ins in the modules, but its own weights can be told from the old ones."""
     held = {id(param) for module in modules for param in module.parameters(recurse=False)}
-    return not any(
+    return any(_torch_private.fsdp2_has_replaced(w) and id(w) not in held for w in weights) or not any(
         id(w) in held or _torch_private.is_dtensor(w) or _torch_private.is_flattened(w) for w in weights
     )
 
@@ -156,6 +157,17 @@ def prepare_cast(model: nn.Module, properties: Properties, exempt: set[Tensor]) 
 @never_compiled
 def _show_edits(model: nn.Module, _: Any) -> None:
     show_edits(getattr(vars(model).get("_amp_forward"), "masters", ()))
+
+
+def check_order(optimizers: Iterable[Any], models: Iterable[nn.Module]) -> None:
+    """Optimizers may hold weights of no model. FSDP2 marks those it replaces; FSDP1 keeps their shapes."""
+    held = {param for model in models for param in model.parameters()}
+    trained = {w for optimizer in optimizers for group in optimizer.param_groups for w in group["params"]}
+    strays = trained - held
+    shapes = {weight.shape for weight in strays if not nn.parameter.is_lazy(weight)}
+    untrained = (_torch_private.shapes_replaced_by(param) for param in held - trained if param.requires_grad)
+    if any(map(_torch_private.fsdp2_has_replaced, strays)) or any(s and s <= shapes for s in untrained):
+        raise RuntimeError(_REPLACED)
 
 
 def check_optimizer(optimizer: Any, properties: Properties) -> None:

@@ -506,11 +506,27 @@ def test_exporting_a_sharded_model_is_refused_without_a_collective(rank, shard):
             torch.jit.trace(model, tokens)
 
 
+def fsdp2_in_part(model):
+    fully_shard(model.blocks[0], mesh=mesh_of(2))
+    return model
+
+
+@pytest.mark.parametrize("shard", [fsdp1, fsdp2, fsdp2_in_part])
+@on_ranks
+def test_an_optimizer_from_before_the_sharding_is_refused(rank, shard):
+    model = Model().requires_grad_()
+    early = OPTIMIZERS["FusedAdam"](model.parameters())
+    with refused(model := shard(model), "FSDP has replaced the weights.*Shard the model first"):
+        initialize(model, early, "O1")
+    of_no_model = OPTIMIZERS["SGD"](Model().parameters())
+    initialize(model, [OPTIMIZERS["SGD"](model.parameters()), of_no_model], "O1")
+
+
 @on_ranks
 def test_sharding_too_late_is_refused(rank):
     with pytest.raises(RuntimeError, match="FSDP1.*O1 or O4"):
         loss_of(fsdp1(initialize(Model(), None, "O5"), use_orig_params=True), 0, rank)
-    for shard in (fsdp1, fsdp2):
+    for shard in (fsdp1, fsdp2, fsdp2_in_part):
         model, optimizer = build("none", "O1", model=Model().requires_grad_())
         with pytest.raises(RuntimeError, match="FSDP has replaced the weights.*Shard the model first"):
             train(shard(model), optimizer, [0], rank)
