@@ -496,6 +496,20 @@ def fsdp_reduces(wrapper_or_group: Any) -> bool:
     return wrapper_or_group.reduce_grads and wrapper_or_group.all_reduce_grads
 
 
+def fsdp_held_gradients(wrapper_or_group: Any) -> list[torch.Tensor]:
+    """Those that wait for a later pass's reduction, where the `.grad` of no optimizer's weight shows them."""
+    if is_fsdp1(wrapper_or_group):  # which shows the unreduced ones, in place of the earlier shard
+        flat = wrapper_or_group._flat_param
+        is_shown = flat is None or (wrapper_or_group._use_orig_params and flat.grad is None)
+        held = [] if is_shown else [getattr(flat, "_saved_grad_shard", None)]
+    else:
+        held = [wrapper_or_group._partial_reduce_output]
+        for param in wrapper_or_group.fsdp_params:
+            unsharded = getattr(param, "_unsharded_param", None)
+            held += [param.unsharded_accumulated_grad, None if unsharded is None else unsharded.grad]
+    return [grad for grad in held if grad is not None]
+
+
 def is_fsdp1(module: Any) -> bool:
     return isinstance(module, _loaded_class("torch.distributed.fsdp", "FullyShardedDataParallel"))
 

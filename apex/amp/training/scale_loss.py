@@ -104,6 +104,8 @@ def _begin(stashes: list[Stash], scaler: LossScaler) -> tuple[list[Any], list[St
             for model in stash.models:  # for one that is never called itself, such as a ModuleList
                 follow_devices(model)
         ddps = ranks.prepare_pass(stashes)
+        for stash in stashes:
+            stash.spread.rescale_held(scaler.loss_scale())
         in_use = any(stash.properties.master_weights or stash.open_pass for stash in stashes)
         if not (in_use or scaler.dynamic or scaler.loss_scale() != 1.0):
             return ddps, None

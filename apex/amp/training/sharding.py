@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Collection, Iterable
 from typing import Any
 
@@ -20,6 +21,7 @@ from apex.optimizers.masters import show_edits
 from apex.optimizers.partition import Partition, save_masters, set_partition
 
 Groups = dict[Any, torch.device]  # process groups, each with a device that it serves
+_held_scales: weakref.WeakKeyDictionary[Any, float] = weakref.WeakKeyDictionary()  # by wrapper or group
 _REPLACED = (
     "FSDP has replaced the weights that this optimizer was made for, so it would learn nothing. "
     "Shard the model first, then make the optimizer, then call amp.initialize."
@@ -50,7 +52,18 @@ class Spread:
 
     def holds_back(self) -> bool:
         """Whether FSDP keeps this pass's gradients, still scaled, for a later pass to reduce."""
-        return not all(map(_torch_private.fsdp_reduces, (*self.fsdp1, *self.fsdp2)))
+        return any(
+            not _torch_private.fsdp_reduces(unit) or _torch_private.fsdp_held_gradients(unit)
+            for unit in (*self.fsdp1, *self.fsdp2)
+        )
+
+    def rescale_held(self, scale: float) -> None:
+        """Bring the gradients that FSDP holds back to the scale of the pass that will add to them."""
+        for unit in (*self.fsdp1, *self.fsdp2):
+            if (earlier := _held_scales.get(unit, scale)) != scale:
+                for grad in _torch_private.fsdp_held_gradients(unit):
+                    grad.detach().mul_(scale / earlier)
+            _held_scales[unit] = scale
 
     def lay_out_gradients(self) -> None:
         """A sum that tensor parallelism has left undone could overflow after the check."""

@@ -100,6 +100,59 @@ def test_the_scale_grows_only_between_reductions(rank, engine, delay):
     assert_learnt(weights(model, optimizer), expected_of(engine, steps=2, passes=4), "O1")
 
 
+HOLDERS = {
+    "FSDP2, fp32 sums": lambda: {"mp_policy": MixedPrecisionPolicy(torch.float16, torch.float32)},
+    "FSDP2, replicated": lambda: {"mesh": mesh_of(2, 1)},
+}
+
+
+@contextlib.contextmanager
+def no_all_reduce(model):
+    model.set_requires_all_reduce(False)
+    yield
+    model.set_requires_all_reduce(True)
+
+
+@pytest.mark.parametrize(
+    ("engine", "level"),
+    [("FSDP2", "O1"), *((e, "O2") for e in ("FSDP2", *HOLDERS)), ("FSDP1", "O1"), ("FSDP1, original", "O1")],
+)
+@on_ranks
+def test_held_back_gradients_follow_the_scale_of_each_loss(rank, engine, level):
+    if engine.startswith("FSDP1"):
+        model = fsdp1(Model().requires_grad_(), use_orig_params="original" in engine)
+        optimizer = OPTIMIZERS["SGD"](model.parameters())
+    else:
+        model, optimizer = build("FSDP2", None, **HOLDERS.get(engine, dict)())
+    initialize(model, optimizer, level, num_losses=4)
+    scales = enumerate([64.0, 1024.0, 16.0, 256.0])
+    amp.load_state_dict({f"loss_scaler{i}": {"loss_scale": scale, "unskipped": 0} for i, scale in scales})
+    hold = no_all_reduce if "replicated" in engine else no_sync
+    for step in range(2):
+        optimizer.zero_grad()
+        for part, syncs in enumerate([step == 0, False, False, True]):
+            with contextlib.nullcontext() if syncs else hold(model):
+                backward(loss_of(model, 10 * step + part, rank) / 4, optimizer, loss_id=part)
+        optimizer.step()
+    assert_learnt(weights(model), expected_of(engine, steps=2, passes=4), level)
+
+
+@pytest.mark.parametrize("engine", ["FSDP2", "FSDP1", "FSDP1, original"])
+@pytest.mark.parametrize("delay", [False, True])
+@on_ranks
+def test_sync_that_is_switched_off_only_inside_scale_loss(rank, engine, delay):
+    model, optimizer = any_engine(engine, "O1")
+    amp.load_state_dict({"loss_scaler0": {"loss_scale": 64.0, "unskipped": 1998}})
+    backward(loss_of(model, 0, rank) / 3, optimizer)
+    loss = loss_of(model, 1, rank) / 3
+    with amp.scale_loss(loss, optimizer, delay_unscale=delay) as scaled, no_sync(model):
+        scaled.backward()
+    backward(loss_of(model, 2, rank) / 3, optimizer)
+    optimizer.step()
+    assert loss_scale() == 128
+    assert_learnt(weights(model), expected_of(engine, steps=1, passes=3), "O1")
+
+
 @each_engine
 @pytest.mark.parametrize(("kind", "level"), [("SGD", "O2"), ("FusedSGD", "O5")])
 @on_ranks
