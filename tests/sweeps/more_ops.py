@@ -86,6 +86,12 @@ MORE_OPS = [
     _op("cdist.usual", torch.cdist, (3, 4), (2, 4)),
     _op("threshold.usual", lambda x: F.threshold(x, 0, 0), (3, 4)),
     _op("index_add.usual", lambda x, y: x.index_add(0, _integers(x, 0, 2), y), (3, 4), (2, 4)),
+    _op(
+        "index_put.adding",
+        lambda x, y: x.index_put((_integers(x, 0, 2),), y, accumulate=True),
+        (3, 4),
+        (2, 4),
+    ),
     _op("instance_norm.usual", lambda x, w, b: F.instance_norm(x, weight=w, bias=b), (2, 3, 4), (3,), (3,)),
     _op("batch_norm.usual", lambda x, m, w, b: F.batch_norm(x, m, m * m + 1, w, b), (2, 3), *[(3,)] * 3),
     _op("adaptive_avg_pool2d.usual", lambda x: [F.adaptive_avg_pool2d(x, n) for n in (1, 2)], (1, 2, 4, 4)),

@@ -13,7 +13,8 @@ FLOAT16 = {
         "arange linspace logspace celu fake_quantize_per_tensor_affine fake_quantize_per_channel_affine "
         "complex view_as_complex polar stft istft native_batch_norm native_batch_norm_legit "
         # onnxruntime has no kernel
-        "scatter_add scatter_reduce index_add rand randn affine_grid "
+        "scatter_add scatter_reduce index_add index_put unsafe_masked_index_put_accumulate "
+        "rand randn affine_grid "
         # torch has none on the CPU
         "avg_pool3d rrelu det logdet slogdet cdist quantile nanquantile "
         + " ".join(
@@ -32,17 +33,20 @@ BFLOAT16 = {
     20: "zeros ones full empty zeros_like ones_like full_like empty_like new_zeros new_ones new_full "
     "new_empty mse_loss",
     22: "acos acosh asin asinh atan atanh atan2 arccos arccosh arcsin arcsinh arctan arctanh arctan2 "
-    "cos cosh sin sinh tan round elu selu softplus mish hardsigmoid hardswish "
+    "cos cosh sin sinc sinh tan round elu selu softplus mish hardsigmoid hardswish "
     "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution conv_tbc "
     "lstm gru rnn_tanh rnn_relu instance_norm group_norm native_group_norm local_response_norm "
-    "grid_sample nll_loss bernoulli multinomial normal uniform rand_like randn_like randint_like "
+    "grid_sample grid_sampler grid_sampler_2d grid_sampler_3d nll_loss "
+    "bernoulli multinomial normal uniform rand_like randn_like randint_like "
     + " ".join(
         f"{kind}_pool{rank}d{more}"
         for kind in ("avg", "max", "lp", "adaptive_avg", "adaptive_max")
         for rank in "123"
         for more in ("", "_with_indices")
     ),
-    inf: "einsum topk sort argsort unique interpolate",
+    inf: "einsum topk sort argsort msort unique interpolate "
+    # these become sequences
+    "atleast_1d atleast_2d atleast_3d hstack vstack dstack row_stack column_stack unbind",
 }
 
 # In every opset, under the TorchScript exporter alone. Most of the first get float32 constants.
@@ -51,7 +55,7 @@ FLOAT16_IN_TORCHSCRIPT = {
     "triplet_margin_with_distance_loss atleast_1d atleast_2d atleast_3d"
 }
 BFLOAT16_IN_TORCHSCRIPT = {
-    inf: "outer ger tensordot tensor_split hstack vstack row_stack "
+    inf: "outer ger tensordot tensor_split "
     "broadcast_tensors std var std_mean var_mean vector_norm lerp kl_div multilabel_soft_margin_loss gru_cell"
 }
 # That exporter casts an integer operand of these to complex128, where it means bfloat16.
