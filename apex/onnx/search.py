@@ -34,6 +34,7 @@ Region = tuple[ir.Node, ...]
 
 # The share of the tolerance that the samples may use. The rest is headroom for other inputs.
 _AIM = 1 / 2
+_ENOUGH_CASES = 5  # to tell an odd one
 _FELT = 1 / 10  # of the tolerance: from here on, the rounding of the weights matters
 _SMALL_WEIGHTS = 0.06  # of all elements, which makes the file 0.53 of the source
 _FEW_ELEMENTS = 256  # whose size nobody minds
@@ -150,9 +151,10 @@ class Search:
         return not self._is_past(results, limit) and projected(results) <= tolerance
 
     def _is_past(self, results: Iterable[Errors], limit: float) -> bool:
-        """By the mean of the two worst cases: one odd sample gets its headroom from `projected`."""
-        worst = heapq.nlargest(count := min(len(self._calibration.cases), 2), (e.worst for e in results))
-        return sum(worst) > count * limit or max(worst, default=0) > max(limit, self._options.tolerance)
+        """One odd case may pass the limit if all others are far below it; `projected` gives it headroom."""
+        worst, second = heapq.nlargest(2, [0.0, 0.0, *(errors.worst for errors in results)])
+        is_odd = len(self._calibration.cases) >= _ENOUGH_CASES and second <= limit / 2
+        return worst > (max(limit, self._options.tolerance) if is_odd else limit)
 
     def _by_rules(self, unsupported: Collection[str]) -> Hazards:
         hazards = find_hazards(self._source, self._dtype, self._calibration.ranges)
