@@ -40,7 +40,7 @@ class Pair:
         self.new_folder, self.workers = new_folder, []
 
     def start(self):
-        folder = self.new_folder()
+        self.folder = folder = self.new_folder()
         path = os.pathsep.join([str(TESTS), *filter(None, [os.environ.get("PYTHONPATH")])])
         self.workers = [
             subprocess.Popen(
@@ -72,14 +72,15 @@ class Pair:
             failure = "hung" if not ready else pickle.load(pipe) if pipe.peek() else "died"
             if failure:
                 self.stop()  # the other rank may be stuck in a collective
-                pytest.fail(f"rank {waiting[pipe]}: {failure}", pytrace=False)
+                crash = (self.folder / f"crash{waiting[pipe]}").read_text()
+                pytest.fail(f"rank {waiting[pipe]}: {failure}\n{crash}", pytrace=False)
             del waiting[pipe]
 
 
 def serve(rank):
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
-    faulthandler.enable()
+    faulthandler.enable(os.open(f"crash{rank}", os.O_WRONLY | os.O_CREAT))
     timeout = datetime.timedelta(seconds=HANG_SECONDS)
     dist.init_process_group(
         "gloo", store=dist.FileStore("store", 2), rank=rank, world_size=2, timeout=timeout
