@@ -33,7 +33,7 @@ def exported(call, level, dynamo, **options):
     [
         (architectures.bert, "O2", False),
         (architectures.llama, "O2", True),
-        (architectures.gpt2, "O5", False),
+        (architectures.t5, "O5", False),
         pytest.param(architectures.detector, "O1", False, marks=pytest.mark.torchvision),
         pytest.param(architectures.detector, "O2", False, marks=pytest.mark.torchvision),
     ],
