@@ -103,7 +103,7 @@ $(OLDEST_VENV)/test.stamp: dist/wheel.stamp
 $(CPU_VENV)/test.stamp: dist/wheel.stamp $(wildcard tests/clients/*.txt)
 	$(PYTHON) -m venv $(CPU_VENV)
 	$(CPU_VENV)/bin/pip install torch==2.13.0 -r tests/clients/requirements.txt \
-		"$$(echo dist/*.whl)[demo]" hypothesis pytest pytest-xdist pyro-ppl tensorboard
+		"$$(echo dist/*.whl)[demo]" expecttest hypothesis pytest pytest-xdist pyro-ppl tensorboard
 	$(CPU_VENV)/bin/pip install --no-deps --upgrade --target $(CPU_VENV)/clients -r tests/clients/old_clients.txt \
 		--python-version 3.8 --platform manylinux1_x86_64 --ignore-requires-python
 	$(CPU_VENV)/bin/pip install --no-deps --force-reinstall dist/*.whl
