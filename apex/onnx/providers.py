@@ -89,11 +89,11 @@ class Provider:
         """16-bit inputs and outputs come and go as fp32 arrays."""
         _release_memory()
         try:
-            # While the earlier session lives, a GPU's provider keeps the kernels that it has compiled.
-            self._latest = session = self._session(path)
+            session = self._session(path)
         except Exception as error:
             raise _failure(error) from None
         if self.name != CPU:
+            self._latest = session  # while it lives, a GPU's provider keeps the kernels that it has compiled
             self._require_on_device(session, model)
         tensors = (value for value in model.graph.inputs if isinstance(value.type, ir.TensorType))
         narrow = {name_of(value): value.dtype for value in tensors if value.dtype in HALF_TYPES}

@@ -79,6 +79,8 @@ class Search:
         if self._holds(hazards, limit):
             return hazards
         weights_matter = floor > _FELT * tolerance and not needs_weights
+        if is_slow and (found := self._with_latest_regions(hazards, limit, weights_matter=weights_matter)):
+            return found
         return self._with_cheapest_regions(hazards, limit, weights_matter=weights_matter)
 
     def converted(self, hazards: Hazards) -> ir.Model:
@@ -170,13 +172,17 @@ class Search:
         floats = (node for node in self._fp32.graph.all_nodes() if any(map(is_float32, node.inputs)))
         return tuple(node for node in floats if op_of(node) not in ops.MOVES and node.name not in decided)
 
-    def _with_latest_regions(self, hazards: Hazards, limit: float) -> Hazards | None:
+    def _with_latest_regions(
+        self, hazards: Hazards, limit: float, *, weights_matter: bool = False
+    ) -> Hazards | None:
         """A short cut for a slow model. Early errors have the most layers to grow in, so it may be enough
         to keep the first quarter in fp32."""
         regions = _regions(self._fp32, self._candidates(hazards))[::-1]
         counts = list(itertools.accumulate(map(_products, regions)))
         least = 1 + bisect.bisect_left(counts, 0.75 * counts[-1])
         choices = [self._releasing(hazards, regions[:count]) for count in range(least, len(regions))]
+        if weights_matter:
+            choices = list(map(self._with_small_weights, choices))
         return self._last_that_holds(choices, limit) if choices and self._holds(choices[0], limit) else None
 
     def _with_cheapest_regions(self, hazards: Hazards, limit: float, *, weights_matter: bool) -> Hazards:
