@@ -88,9 +88,9 @@ def serve(rank):
     importlib.import_module("torch._dynamo")  # DDP does; here it is before the freeze
     gc.freeze()
     while sys.stdin.buffer.peek():
-        module, name, parameters = pickle.load(sys.stdin.buffer)
         failure = None
         try:
+            module, name, parameters = pickle.load(sys.stdin.buffer)
             torch.manual_seed(0)
             with warnings.catch_warnings():
                 warnings.filterwarnings("error", "This rank's weights")

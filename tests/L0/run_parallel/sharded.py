@@ -90,6 +90,11 @@ def fsdp2(model, mesh=None, **options):
     return model
 
 
+def fsdp2_in_part(model):
+    fully_shard(model.blocks[0], mesh=mesh_of(2))
+    return model
+
+
 def fsdp1(model, **options):
     policy = ModuleWrapPolicy([Block])
     return FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=torch.device("cpu"), **options)

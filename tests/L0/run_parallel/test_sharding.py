@@ -20,6 +20,7 @@ from L0.run_parallel.sharded import (
     each_optimizer,
     fsdp1,
     fsdp2,
+    fsdp2_in_part,
     groups_of,
     initialize,
     loss_of,
@@ -557,11 +558,6 @@ def test_exporting_a_sharded_model_is_refused_without_a_collective(rank, shard):
     if rank == 0:
         with pytest.raises(RuntimeError, match="FSDP has sharded.*full_state_dict"), amp.export_mode():
             torch.jit.trace(model, tokens)
-
-
-def fsdp2_in_part(model):
-    fully_shard(model.blocks[0], mesh=mesh_of(2))
-    return model
 
 
 @pytest.mark.parametrize("shard", [fsdp1, fsdp2, fsdp2_in_part])
