@@ -520,7 +520,10 @@ def is_flattened(weight: torch.Tensor) -> bool:
 
 
 def shapes_replaced_by(weight: Any) -> set[torch.Size]:
-    """Of the weights whose place a flat one of FSDP1's has taken; none for any other weight."""
+    """Of the weights whose place this one has taken, if FSDP has left no mark on those."""
+    fsdp2 = sys.modules.get("torch.distributed.fsdp._fully_shard._fsdp_param")
+    if fsdp2 and is_dtensor(weight) and not hasattr(fsdp2, "_get_orig_param_uid"):  # as in torch 2.10
+        return {weight.shape}
     return set(vars(weight).get("_shapes", ())) if is_flattened(weight) else set()
 
 

@@ -39,7 +39,7 @@ class Spread:
         self.fsdp1 = list(filter(_torch_private.is_fsdp1, (*modules, *wrappers)))
         self.fsdp2 = [group for module in modules for group in _torch_private.fsdp2_groups(module)]
         self.dtensors = [weight for weight in weights if _torch_private.is_dtensor(weight)]
-        if (self.fsdp1 or self.fsdp2) and _are_outdated(weights, modules):
+        if (self.fsdp1 or self.fsdp2) and _are_outdated(weights, modules, self.fsdp2):
             raise RuntimeError(_REPLACED)
         self.groups: Groups = {
             group: torch.device(weight.device_mesh.device_type)  # type: ignore[attr-defined]
@@ -72,12 +72,22 @@ class Spread:
                 weight.grad = shards.laid_out_like(grad, weight)
 
 
-def _are_outdated(weights: Collection[Tensor], modules: Collection[nn.Module]) -> bool:
+def _are_outdated(weights: Collection[Tensor], modules: Collection[nn.Module], fsdp2: list[Any]) -> bool:
     """During a pass FSDP has stand-ins in the modules, but its own weights can be told from the old ones."""
     held = {id(param) for module in modules for param in module.parameters(recurse=False)}
-    return any(_torch_private.fsdp2_has_replaced(w) and id(w) not in held for w in weights) or not any(
+    strays = {weight for weight in weights if id(weight) not in held}
+    sharded = {weight for group in fsdp2 for weight in _torch_private.fsdp2_weights(group)}
+    return _were_replaced(strays, sharded.difference(weights)) or not any(
         id(w) in held or _torch_private.is_dtensor(w) or _torch_private.is_flattened(w) for w in weights
     )
+
+
+def _were_replaced(strays: Collection[Tensor], untrained: Iterable[Tensor]) -> bool:
+    """Optimizers may hold weights of no model. Replaced ones have FSDP's mark, or left their shapes."""
+    own = (w for w in strays if not (nn.parameter.is_lazy(w) or _torch_private.is_dtensor(w)))
+    shapes = {weight.shape for weight in own}
+    replaced = (_torch_private.shapes_replaced_by(weight) for weight in untrained if weight.requires_grad)
+    return any(map(_torch_private.fsdp2_has_replaced, strays)) or any(s and s <= shapes for s in replaced)
 
 
 def groups_of(spreads: Iterable[Spread]) -> Groups:
@@ -173,13 +183,9 @@ def _show_edits(model: nn.Module, _: Any) -> None:
 
 
 def check_order(optimizers: Iterable[Any], models: Iterable[nn.Module]) -> None:
-    """Optimizers may hold weights of no model. FSDP2 marks those it replaces; FSDP1 keeps their shapes."""
     held = {param for model in models for param in model.parameters()}
     trained = {w for optimizer in optimizers for group in optimizer.param_groups for w in group["params"]}
-    strays = trained - held
-    shapes = {weight.shape for weight in strays if not nn.parameter.is_lazy(weight)}
-    untrained = (_torch_private.shapes_replaced_by(param) for param in held - trained if param.requires_grad)
-    if any(map(_torch_private.fsdp2_has_replaced, strays)) or any(s and s <= shapes for s in untrained):
+    if _were_replaced(trained - held, held - trained):
         raise RuntimeError(_REPLACED)
 
 
