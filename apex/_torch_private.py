@@ -170,6 +170,13 @@ class ThreadDispatchMode(TorchDispatchMode):
             _C._pop_torch_dispatch_stack(None)
 
 
+def compiler_unharmed() -> contextlib.AbstractContextManager[Any]:
+    """Before 2.14, what dynamo skips under a dispatch mode, such as torch.cond, stays skipped for good."""
+    return (
+        torch.compiler.set_stance("force_eager") if torch.__version__ < "2.14" else contextlib.nullcontext()
+    )
+
+
 def argument_types(op: Any) -> dict[str, str]:
     return {argument.name: str(argument.type) for argument in op._schema.arguments}
 

@@ -180,6 +180,19 @@ def test_subgraphs_are_converted_and_a_branch_never_taken_stays_fp32(path, dynam
     assert_matches(path, model, 40 * model.quiet.weight[0].detach().sign().repeat(3, 1))
 
 
+def test_a_compiled_function_still_compiles_after_the_export(path):
+    graphs = []
+    squash = torch.compile(lambda x: x.tanh() * 2, backend=lambda graph, _: graphs.append(graph) or graph)
+    # torch 2.10 cannot trace a compiled function.
+    model = Net(
+        lambda m, x: (squash.__wrapped__ if torch.compiler.is_exporting() else squash)(m.body(x)), body=mlp()
+    )
+    assert export_onnx(model, torch.randn(3, 64), path).verified
+    graphs.clear()
+    squash(torch.randn(5))
+    assert len(graphs) == 1
+
+
 class Accumulates(nn.Module):
     def __init__(self):
         super().__init__()

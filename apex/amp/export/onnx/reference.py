@@ -87,7 +87,7 @@ def run_eagerly(model: torch.nn.Module, call: Call, *, made_up: bool = False) ->
     with torch.inference_mode(False), torch.no_grad():
         args, kwargs = call.copy().arguments()
         with undoing_forward(model), _undoing_python_draws():
-            with _ReferenceOps(made_up):
+            with _torch_private.compiler_unharmed(), _ReferenceOps(made_up):
                 result = model(*args, **kwargs)
             leaves = result_leaves(result)
             return [leaf.clone() if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
