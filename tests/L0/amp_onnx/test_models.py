@@ -191,6 +191,7 @@ def test_a_compiled_function_still_compiles_after_the_export(path):
     graphs.clear()
     squash(torch.randn(5))
     assert len(graphs) == 1
+    assert_matches(path, model, torch.randn(3, 64))
 
 
 class Accumulates(nn.Module):
