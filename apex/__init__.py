@@ -4,6 +4,8 @@ import importlib
 import types
 import warnings
 
+__version__ = "0.2.0"
+
 _SUBPACKAGES: tuple[str, ...] = (
     "amp",
     "contrib",

@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import importlib.util
 import sys
 
@@ -21,12 +22,25 @@ def pytest_itemcollected(item):
         item.add_marker("cuda")
 
 
+@functools.cache
+def why_nothing_downloads():
+    try:
+        import huggingface_hub
+
+        url = huggingface_hub.hf_hub_url("distilbert/distilgpt2", "config.json")
+        huggingface_hub.get_hf_file_metadata(url, timeout=30)
+    except Exception as error:
+        return type(error).__name__
+
+
 def pytest_runtest_setup(item):
     for marker in item.iter_markers("cuda"):
         if torch.cuda.device_count() < (devices := marker.kwargs.get("devices", 1)):
             pytest.skip(f"needs {devices} CUDA device(s); `make test-sim` simulates two")
     if item.get_closest_marker("torchvision") and not importlib.util.find_spec("torchvision"):
         pytest.skip("torchvision has no build for the CPU-only torch")
+    if item.get_closest_marker("download") and (problem := why_nothing_downloads()):
+        pytest.skip(f"needs a pretrained model, and the model hub cannot be reached: {problem}")
     for marker in item.iter_markers("not_simulated"):
         if gpu.SIMULATED:
             pytest.skip(f"needs a real GPU: {marker.args[0]}")

@@ -90,4 +90,4 @@ else:
 
 
 def test_the_distribution_has_the_name_that_transformers_looks_up():
-    assert importlib.metadata.version("apex") == "0.1"
+    assert importlib.metadata.version("apex") == apex.__version__
