@@ -6,7 +6,8 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from apex._torch_private import is_fx_tracing, is_recording_ops, jit_tracing_state
+from apex._torch import tracers
+from apex._torch.tracers import is_fx_tracing, is_recording_ops
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -15,7 +16,7 @@ def is_tracing() -> bool:
     """True under torch.jit.trace, dynamo, torch.export, make_fx and torch.fx."""
     return (
         torch.compiler.is_dynamo_compiling()
-        or jit_tracing_state() is not None
+        or tracers.jit_tracing_state() is not None
         or is_recording_ops()
         or is_fx_tracing()
     )

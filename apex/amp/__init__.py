@@ -1,6 +1,6 @@
 """Automatic mixed precision that every PyTorch tracer can export."""
 
-from apex.amp import _initialize, lists, scaler
+from apex.amp import _initialize, lists, scaler, stored  # noqa: F401
 from apex.amp._amp_state import _amp_state
 from apex.amp.casting.cache import clear_cache
 from apex.amp.casting.decorators import (
@@ -11,7 +11,7 @@ from apex.amp.casting.decorators import (
     register_half_function,
     register_promote_function,
 )
-from apex.amp.casting.policy import disable_casts
+from apex.amp.casting.scope import disable_casts
 from apex.amp.export.mode import export_mode
 from apex.amp.export.onnx import export_onnx
 from apex.amp.frontend import initialize, load_state_dict, reset, state_dict

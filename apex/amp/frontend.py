@@ -12,14 +12,18 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from apex.amp import checks, forward, levels
+from apex._torch.tensors import is_dtensor
+from apex.amp import levels
 from apex.amp.casting import decorators
-from apex.amp.casting.policy import Policy, device_types
+from apex.amp.casting.policies import Policy, device_types
 from apex.amp.handle import AmpHandle, set_policy
 from apex.amp.levels import HALF_DTYPES, Properties
-from apex.amp.model import cast_model, masters_in
+from apex.amp.model import checks, linking
+from apex.amp.model.selection import KEPT
+from apex.amp.model.state_dicts import masters_in
+from apex.amp.model.survey import model_of
+from apex.amp.model.weights import cast_model, release_masters
 from apex.amp.scaler import LossScaler, usable_scale
-from apex.amp.stand_ins import save_pretrained_in_float32
 from apex.amp.state import listed, maybe_print, process
 from apex.amp.training import sharding, step
 from apex.optimizers.masters import park, unwatched
@@ -58,7 +62,7 @@ def initialize(
     """
     result = models if optimizers is None else (models, optimizers)
     if not enabled:
-        _end_policy()
+        _forget_settings()
         process.opt_properties = dataclasses.replace(levels.LEVELS["O0"], enabled=False)
         process.verbosity = verbosity
         return result
@@ -81,7 +85,7 @@ def initialize(
     model_list = checks.checked_models(models, properties, cast_model_outputs)
     kept = checks.checked_kept_modules(model_list, keep_fp32)
     new_optimizers = checks.checked_optimizers(optimizers, properties)
-    new_models = [model for model in model_list if model not in process.models]
+    new_models = [model for model in model_list if (known := model_of(model)) is None or known.is_copy]
     for model in new_models:
         sharding.check_model(model, properties, kept)
     sharding.check_order(new_optimizers, [*model_list, *listed(process.models)])
@@ -90,22 +94,32 @@ def initialize(
         scalers = process.loss_scalers  # a notebook cell run again
     elif optimizers is None and (loss_scale, num_losses) == (None, 1) and listed(process.optimizers):
         scalers = getattr(process, "loss_scalers", scalers)  # a teacher must not change its student's
-    _end_policy()
+    _forget_settings()
     process.opt_properties, process.loss_scalers, process.verbosity = properties, scalers, verbosity
-    _collect_dead_models(model_list)
+    _collect_dead_optimizers(model_list)
+    for stash in (optimizer._amp_stash for optimizer in listed(process.optimizers)):
+        if _kind(stash.scalers) == _kind(scalers):  # any other model still needs the scale that it has
+            stash.scalers = scalers
+    for module in kept:
+        vars(module)[KEPT] = True
     with unwatched():
-        _prepare(new_models, new_optimizers, properties, cast_model_outputs, kept)
-    with process.lock:
-        process.policy_models.update(model_list)
+        _cast(model_list, new_models, new_optimizers, properties)
+        for model in new_models:
+            linking.link_model(model, properties, cast_model_outputs)
+        for optimizer in map(sharding.stepping_optimizer, new_optimizers):
+            if properties.cast_model_type is not None and not properties.master_weights and optimizer.state:
+                optimizer.load_state_dict(optimizer.state_dict())  # casts the state as the weights were cast
+            step.attach(optimizer, properties, scalers)
+        park([master for model in model_list for master in masters_in(model) if not master.is_bound])
     if properties.patch_torch_functions:
-        policy = Policy(
-            properties.half_dtype or torch.float16, device_types(model_list), verbose=verbosity >= 2
+        policy = Policy.by_lists(
+            properties.half_dtype or torch.float16,
+            device_types(m for model in model_list for m in model.modules()),
+            verbose=verbosity >= 2,
         )
-        process.handle = AmpHandle(policy)
-        set_policy(policy)
-    elif properties.cast_model_type in HALF_DTYPES:  # for the parts of a model that are called directly
-        own = (vars(model)["_amp_forward"].own_policy for model in model_list)
-        set_policy(next(filter(None, own), None))
+        process.policy = policy.outside(process.policy)
+        process.handle = AmpHandle(process.policy._replace(caching=True))
+    set_policy(process.policy)
     settings = ", ".join(f"{name}={value}" for name, value in properties.options.items() if name != "enabled")
     maybe_print(f"apex.amp: {settings}", rank0=True)
     return result
@@ -120,64 +134,69 @@ def _same_limits(scalers: list[LossScaler], properties: Properties) -> bool:
     )
 
 
-def _collect_dead_models(current: list[nn.Module]) -> None:
-    """A model and its forward refer to each other, and Python seldom looks for cycles that old."""
-    others = sum(
-        p.numel()
-        for m in listed(process.models)
-        if m not in current
-        for p in m.parameters()
-        if not nn.parameter.is_lazy(p)
-    )
-    if others >= _WEIGHTS_WORTH_COLLECTING:
+def _kind(scalers: list[LossScaler]) -> Any:
+    return len(scalers), scalers[0].dynamic or scalers[0].loss_scale(), scalers[0].dynamic
+
+
+def _collect_dead_optimizers(current: list[nn.Module]) -> None:
+    """An optimizer and its methods refer to each other, and Python seldom looks for cycles that old."""
+    weights = {p for optimizer in listed(process.optimizers) for p in optimizer._amp_stash.model_weights()}
+    weights.difference_update(*(model.parameters() for model in current))
+    size = sum(weight.numel() for weight in weights if not nn.parameter.is_lazy(weight))
+    del weights
+    if size >= _WEIGHTS_WORTH_COLLECTING:
         gc.collect()
 
 
-def _prepare(
-    models: list[nn.Module],
-    optimizers: list[Optimizer],
-    properties: Properties,
-    output_dtype: torch.dtype | None,
-    kept: set[nn.Module],
+def _cast(
+    models: list[nn.Module], new: list[nn.Module], optimizers: list[Optimizer], properties: Properties
 ) -> None:
-    dtype = properties.cast_model_type
-    for model in models:
-        if dtype is not None:
-            cast_model(model, properties, kept)
-        if dtype in HALF_DTYPES and properties.master_weights:
-            save_pretrained_in_float32(model)
-        forward.wrap_model(model, properties, output_dtype, kept)
-        with process.lock:
-            process.models.add(model)
-    for optimizer in map(sharding.stepping_optimizer, optimizers):
-        if dtype is not None and not properties.master_weights and optimizer.state:
-            optimizer.load_state_dict(optimizer.state_dict())  # casts the state as the weights were cast
-        step.attach(optimizer, properties)
-    park([master for model in models for master in masters_in(model) if not master.is_bound])
+    if properties.cast_model_type is None:
+        return
+    given = {
+        weight for optimizer in optimizers for group in optimizer.param_groups for weight in group["params"]
+    }
+    given.update(*(o._amp_stash.model_weights() for o in listed(process.optimizers)))
+    for model in models if optimizers else new:
+        if model in new:
+            sharding.prepare_cast(model)
+        # As in a model that was pickled, or initialised without an optimizer.
+        untrained = {
+            m for m in masters_in(model) if not (m.is_bound or m.param in given or m.weight in given)
+        }
+        if optimizers and not any(map(is_dtensor, model.parameters())):
+            release_masters(model, untrained, widen=True)
+        cast_model(model, properties, given if optimizers else None)
 
 
-def _end_policy() -> None:
-    set_policy(None)
-    process.policy_models.clear()
+def _forget_settings() -> None:
+    if process.policy is not None and process.policy.narrows:  # that of `amp.init`
+        set_policy(None)
+    process.is_suspended = False
     for name in ("opt_properties", "loss_scalers", "handle"):
         vars(process).pop(name, None)
 
 
 def reset() -> None:
-    """End the policy, forget the loss scales and what `register_*` added, and release float32 models.
+    """End the casts, forget the loss scales and what `register_*` added, and release float32 models.
 
     A model whose weights were cast to 16 bits stays as it is, master weights included, and still runs.
     """
     decorators.drop_registrations()
-    _end_policy()
+    _forget_settings()
+    set_policy(None)
     process.verbosity = 1
+    while process.hooks:
+        process.hooks.popitem()[1].remove()
     for model in listed(process.models):
-        if not any(param.dtype in HALF_DTYPES for param in model.parameters()):
-            forward.unwrap_model(model)
-            process.models.discard(model)
+        known: Any = model_of(model)
+        if not (known.is_cast and (known.is_copy or any(p.dtype in HALF_DTYPES for p in model.parameters()))):
+            linking.unlink_model(model)
     for optimizer in listed(process.optimizers):
         if not optimizer._amp_stash.masters:
             step.detach(optimizer)
+        else:
+            optimizer._amp_stash.is_current = False
 
 
 def state_dict(destination: MutableMapping[str, Any] | None = None) -> MutableMapping[str, Any]:
@@ -217,6 +236,10 @@ def _checked_entry(key: str, entry: Any) -> tuple[float, int]:
 
 
 def _scalers(caller: str) -> list[LossScaler]:
+    """Those of the latest `initialize`, and then any dynamic ones that earlier models still use."""
     if not hasattr(process, "opt_properties"):
         raise RuntimeError(f"amp.{caller} needs amp.initialize first.")
-    return getattr(process, "loss_scalers", [])
+    latest = getattr(process, "loss_scalers", [])
+    stashes = sorted((o._amp_stash for o in listed(process.optimizers)), key=lambda stash: stash.number)
+    earlier = (scaler for stash in stashes if stash.is_current and stash.models for scaler in stash.scalers)
+    return list(dict.fromkeys([*latest, *(scaler for scaler in earlier if scaler.dynamic)]))

@@ -8,36 +8,32 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from apex._torch import tensors as torch_tensors
 from apex.amp import levels, wrap
 from apex.amp.casting import cache, decorators, table
-from apex.amp.casting.policy import Policy, default_device_type, disable_casts
+from apex.amp.casting.policies import Policy, default_device_type
+from apex.amp.casting.scope import disable_casts
 from apex.amp.scaler import LossScaler
 from apex.amp.state import process, thread
-from apex.amp.training import step
+from apex.amp.training import bystanders, step
 from apex.amp.training.scale_loss import scaled
 from apex.amp.training.stash import find_stash
 
 
 def set_policy(policy: Policy | None) -> None:
+    """That outside every model."""
     process.policy = policy
+    process.revision += 1
     cache.clear_cache()
     process.uses, process.earlier_uses = {}, {}
-    while process.policy_hooks:
-        process.policy_hooks.pop().remove()
     table.read_lists()
-    if policy is None:
-        if thread.export is None:
-            wrap.uninstall()
-        return
-    wrap.install()
-    if policy.by_lists:
+    if policy is not None:
+        wrap.install()
         decorators.follow_custom_fwd()
-        process.policy_hooks += [
-            register_optimizer_step_pre_hook(step.before_any_step),
-            register_optimizer_step_post_hook(step.after_any_step),
-        ]
+        bystanders.watch_steps()
+    elif thread.export is None:
+        wrap.uninstall()
 
 
 def init(
@@ -48,13 +44,8 @@ def init(
     allow_banned: bool = False,
 ) -> AmpHandle:
     """Switch on O1's casts without a model: on the accelerator if there is one, else on the CPU."""
-    policy = Policy(
-        torch.float16,
-        (default_device_type(),),
-        caching=enable_caching,
-        allow_banned=allow_banned,
-        verbose=verbose,
-    )
+    flags = {"has_switch": False, "caching": enable_caching, "allow_banned": allow_banned, "verbose": verbose}
+    policy = Policy.by_lists(torch.float16, (default_device_type(),), **flags)
     process.handle = AmpHandle(policy if enabled else None, levels.parse_loss_scale(loss_scale))
     set_policy(policy if enabled else None)
     return process.handle
@@ -66,7 +57,7 @@ class AmpHandle:
         self._loss_scale = loss_scale
 
     def is_active(self) -> bool:
-        return self._is_active and thread.disabled == 0
+        return self._is_active and not thread.disabled
 
     @property
     def _is_active(self) -> bool:
@@ -79,7 +70,7 @@ class AmpHandle:
     @_is_active.setter
     def _is_active(self, active: bool) -> None:
         if active != self._is_active:
-            process.handle = self
+            process.handle, process.is_suspended = self, not active
             set_policy(self._policy if active else None)
 
     def _deactivate(self) -> None:
@@ -99,7 +90,7 @@ class AmpHandle:
         return dict(enumerate(cache.copies()))
 
     def remove_cache(self, param: Tensor) -> None:
-        cache.forget([param])
+        process.copies.pop(torch_tensors.storage_address(param), None)
 
     def _clear_cache(self) -> None:
         cache.clear_cache()
@@ -133,7 +124,9 @@ class OptimWrapper:
         if not self._handle.is_active():
             yield loss
             return
-        stash = find_stash(self.optimizer) or step.attach(self.optimizer, levels.resolve("O1"))
+        stash = find_stash(self.optimizer) or step.attach(
+            self.optimizer, levels.resolve("O1"), self._loss_scaler
+        )
         scaler = self._loss_scaler[self._losses_seen % len(self._loss_scaler)]
         self._losses_seen += 1
         with scaled(loss, [stash], scaler) as scaled_loss:

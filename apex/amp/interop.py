@@ -8,10 +8,9 @@ from typing import Any
 
 from torch import Tensor
 
-from apex._torch_private import without_function_modes
-from apex.amp.casting import cache
-from apex.amp.casting.placement import lifted as without_casts
-from apex.amp.model import masters_in
+from apex._torch import modes
+from apex.amp.casting.scope import unhindered as without_casts
+from apex.amp.model.state_dicts import masters_in
 from apex.amp.state import listed, process
 from apex.amp.training import ranks
 from apex.amp.training.ranks import follow as follow_ddp
@@ -37,7 +36,7 @@ def is_initialized(optimizer: Any) -> bool:
 def settle(optimizer: Any) -> None:
     """Make the optimizer's weights and gradients those that its next step will see."""
     if (stash := find_stash(optimizer)) is not None:
-        with without_function_modes():
+        with modes.without_function_modes():
             stash.settle()
             take_edits(stash.masters)
 
@@ -62,15 +61,13 @@ def overwriting(tensors: Sequence[Tensor], with_masters: bool) -> Iterator[list[
         take_edits(masters)
     with without_casts():
         yield [*tensors, *(master.weight for master in masters)]
-        cache.forget(tensors)
 
 
 @contextlib.contextmanager
 def reducing(params: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-    """Around a reduction by hand, inside `scale_loss` or after it. Yields the gradients that count."""
+    """Around a reduction by hand, inside `scale_loss` or after it. Yields the gradients."""
     stashes = ranks.stashes_with(params)
-    # After `scale_loss` those are the masters', and each rank has judged overflow by itself.
-    weights = {m.param: m.weight for stash in stashes if stash.open_pass is None for m in stash.masters}
-    yield [grad for param in params if (grad := weights.get(param, param).grad) is not None]
+    yield [param.grad for param in params if param.grad is not None]
+    # After `scale_loss`, each rank has judged overflow by itself.
     if stashes:
         ranks.agree_on_skips(stashes, params[0].device)

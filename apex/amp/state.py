@@ -29,14 +29,15 @@ class ProcessState:
         self.hard_override = False
         self.allow_incoming_model_not_fp32 = False
         self.lock = threading.RLock()  # for adding to the weak collections, and for going through them
-        self.models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self.models: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # initialised ones, and their copies
         self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
-        # The O2StateDictHook of each module that was cast to 16 bits, and of each copy of one.
+        self.revision = 0  # counts what may have changed how a model's modules compute
+        # The O2StateDictHook of each module of a 16-bit model.
         self.cast_modules: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
+        self.hooks: dict[Any, torch.utils.hooks.RemovableHandle] = {}  # torch's global ones, until `reset`
 
-        self.policy: Any = None  # Policy
-        self.policy_models: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # on whose devices it holds
-        self.policy_hooks: list[torch.utils.hooks.RemovableHandle] = []
+        self.policy: Any = None  # the Policy outside every model
+        self.is_suspended = False  # by the handle
         self.rules: dict[Any, Any] = {}  # the Rule of each torch function
         self.registered_rules: dict[Any, Any] = {}
         self.distinct_rules: list[Any] = []
@@ -55,17 +56,24 @@ class ProcessState:
         self.export_hooks: list[torch.utils.hooks.RemovableHandle] = []
         self.stand_ins: list[Any] = []  # the StandIns of all threads
 
+    def add_hook(self, register: Any, hook: Any) -> None:
+        with self.lock:
+            if hook not in self.hooks:
+                self.hooks[hook] = register(hook)
+
 
 class ThreadState(threading.local):
     def __init__(self) -> None:
-        self.own_policy: tuple[Any, ...] = ()  # a Policy or None, if one overrules the process's
-        self.disabled = 0  # open `disable_casts` blocks
-        self.forwards = 0  # running forward calls of initialised models
-        self.outer_autocasts = 0  # autocast blocks that were open around the outermost of them
-        self.in_replica = False
-        self.backward_caller: Any = None  # the BackwardCall that this thread works for
+        # These four are the thread's Scope.
+        self.policy: Any = None  # of the module that is running
+        self.disabled = False
+        self.level = 0
+        self.outer_autocasts = 0
+        self.around_model = 0  # autocast blocks that were open around its latest call of a model
+        self.real_scope: Any = None, False  # its policy and `disabled`, without what dynamo has traced
+        self.traced_scopes: list[Any] = []  # to go back to, while dynamo traces
+        self.replayed: Any = None  # the Record of a recomputation that has yet to run an op
         self.step_frame: Any = None  # the running step of an optimizer that amp was not given
-        self.declared: Any = None  # a running Function whose `cast_inputs` amp learnt of too late
         self.export: Any = None  # Watcher
         self.precision: Any = None  # PrecisionMode
         self.mode_guard: Any = None
@@ -92,13 +100,6 @@ def refuse(msg: str) -> None:
     print(f"Warning: {msg}")
 
 
-def warn_once(owner: object, msg: str) -> None:
-    """For what would otherwise be said in every step."""
-    if msg not in (said := vars(owner).setdefault("_amp_said", set())):
-        said.add(msg)
-        warn(msg)
-
-
 def warn(msg: str) -> None:
     """Warn in the name of the nearest caller outside apex and torch."""
     frame, level = sys._getframe(), 1
@@ -109,3 +110,12 @@ def warn(msg: str) -> None:
 
 def package_of(frame: Any) -> str:
     return frame.f_globals.get("__name__", "").partition(".")[0]
+
+
+def is_running(frame: Any) -> bool:
+    """Without a walk up the stack: only the frame of a finished call can be cleared."""
+    try:
+        frame.clear()
+    except RuntimeError:
+        return True
+    return False

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from apex import _torch_private
+from apex._torch.modules import mark_step_called
 from apex.amp import interop
 from apex.amp.levels import HALF_DTYPES
 from apex.amp.scaler import LossScaler
@@ -161,9 +161,9 @@ class FP16_Optimizer:
             self._taken = []
             if self.overflow:
                 self._report_overflow("Skipping step")
-                _torch_private.mark_step_called(self.optimizer)
+                mark_step_called(self.optimizer)
                 return None
-        with watching.stepping(self._masters):
+        with watching.stepping(self._masters, self.optimizer):
             if closure is None:
                 return self.optimizer.step()
             return self.optimizer.step(lambda: self._try(closure))

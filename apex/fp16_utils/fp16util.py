@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from apex._nested import cast_floats
-from apex._torch_private import BatchNorm
+from apex._torch.modules import BatchNorm
 from apex.amp.model import convert, is_affine_batch_norm, own_tensors
 
 clip_grad_norm = torch.nn.utils.clip_grad_norm_

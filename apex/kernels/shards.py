@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from apex._torch_private import is_dtensor, local_shard
+from apex._torch.tensors import is_dtensor, local_shard
 from apex.kernels.calls import Tensors
 
 

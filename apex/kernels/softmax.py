@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from apex._torch_private import tensors_are_virtual
+from apex._torch.tracers import tensors_are_virtual
 from apex.kernels.backends import are_plain, call, layer_ops
 from apex.kernels.calls import Scalar
 

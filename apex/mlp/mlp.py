@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from apex.amp import half_function
+
 _ACTIVATIONS = ("none", "relu", "sigmoid")
 _NONE, _RELU, _SIGMOID = range(3)
 
@@ -28,6 +30,7 @@ def _layer_outputs(bias: int, activation: int, input: Tensor, params: Sequence[T
         yield input
 
 
+@half_function
 def mlp_function(bias: int, activation: int, input: Tensor, *weights_and_biases: Tensor) -> Tensor:
     """`MLP` as a function: all the weights, then all the biases if `bias`."""
     *_, output = _layer_outputs(bias, activation, input, weights_and_biases)

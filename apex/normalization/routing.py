@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
-from apex._torch_private import tensors_are_virtual, without_function_modes
+from apex._autocast import users_dtype
+from apex._torch import modes
+from apex._torch.tracers import tensors_are_virtual
 from apex._tracing import is_exporting, is_tracing
 from apex.kernels import norms
 from apex.kernels.backends import eager_ops
@@ -51,7 +53,7 @@ def _route(
             fused = _fused(x, shape, weight, bias, eps, centered, mixed, memory_efficient)
         else:
             # A mode such as amp's has nothing to do here, but would be asked at every look at a tensor.
-            with without_function_modes():
+            with modes.without_function_modes():
                 fused = _fused(x, shape, weight, bias, eps, centered, mixed, memory_efficient)
         if fused is not None:
             return fused
@@ -101,10 +103,9 @@ def _is_small(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> bool:
 
 
 def _autocast(x: Tensor, *parameters: Tensor | None) -> list[Any]:
-    device_type, tensors = x.device.type, [x, *parameters]
-    if device_type == "meta" or not torch.is_autocast_enabled(device_type):
+    tensors = [x, *parameters]
+    if (dtype := users_dtype(x.device.type)) is None:
         return tensors
-    dtype = torch.get_autocast_dtype(device_type)
     return [
         t.to(dtype) if t is not None and t.is_floating_point() and t.dtype != torch.float64 else t
         for t in tensors

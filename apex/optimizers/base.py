@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import required
 
-from apex import _torch_private
+from apex._torch import modes
 from apex._tracing import is_capturing_graph, never_compiled
 from apex.kernels import shards
 from apex.kernels.checks import check_lists
 from apex.kernels.updates import Averaging, Weights
 from apex.optimizers import checkpoints
 from apex.optimizers import masters as master_weights
-from apex.optimizers.masters import Master
+from apex.optimizers.masters import Master, shared_grad
 from apex.optimizers.watching import master_of
 
 Group = dict[str, Any]
@@ -32,7 +32,6 @@ class Batch:
 
     group: Group
     is_new: bool  # this is their first step
-    inv_scale: float
     owners: list[Tensor] = field(default_factory=list)  # as they stand in the group
     grads: list[Tensor] = field(default_factory=list)
     params: list[Tensor] = field(default_factory=list)  # the owners, or their float32 masters
@@ -42,9 +41,7 @@ class Batch:
 
     @property
     def weights(self) -> Weights:
-        return Weights(
-            self.grads, self.params, self.copies or None, self.inv_scale, take_edits=bool(self.copies)
-        )
+        return Weights(self.grads, self.params, self.copies or None, take_edits=bool(self.copies))
 
 
 def averaging_of(group: Group, step: Any = None) -> Averaging:
@@ -114,7 +111,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        with torch.no_grad(), _torch_private.without_subclass_overrides():
+        with torch.no_grad(), modes.without_function_modes():
             own = self._own_masters()
             rows = [
                 [(p, master_of(p) or (own.get(p) if own else None)) for p in g["params"]]
@@ -154,11 +151,11 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _sort(self, group: Group, owners: list[tuple[Tensor, Master | None]]) -> list[Batch]:
         batches: dict[Hashable, Batch] = {}
         for owner, master in owners:
-            param, copy, scaled = owner, None, None
-            if master is not None:
-                param, scaled = master.weight, master.scaled_grad
-                copy = None if master.stepping_thread else master.param
-            grad, inv_scale = scaled or (owner.grad, 1.0)
+            if master is None:
+                param, copy, grad = owner, None, owner.grad
+            else:
+                param, copy = master.weight, None if master.stepping_thread else master.param
+                grad = shared_grad(master) if master.shares_grad else owner.grad
             if grad is None:
                 continue
             if grad.is_sparse:
@@ -168,9 +165,9 @@ class FusedOptimizer(torch.optim.Optimizer):
                 )
             state = self.state.get(owner) or {}
             is_new = state.get(self._state_keys[0]) is None
-            key = (is_new, inv_scale, copy is None, self._batch_key(state))
+            key = (is_new, copy is None, self._batch_key(state))
             if (batch := batches.get(key)) is None:
-                batch = batches[key] = Batch(group, is_new, inv_scale)
+                batch = batches[key] = Batch(group, is_new)
             batch.owners.append(owner)
             batch.grads.append(grad)
             batch.params.append(param)

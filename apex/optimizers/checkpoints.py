@@ -69,6 +69,8 @@ def _copy_state(
     optimizer: FusedOptimizer, key: object, saved: dict[str, Any], param: Tensor
 ) -> dict[str, Any]:
     state = {name: value for name, value in saved.items() if value is not None}
+    if "step" in state and state["step"] < 0:  # a distributed checkpoint had none
+        del state["step"]
     for name in optimizer._state_keys if state else ():
         value = state.get(name)
         if not isinstance(value, Tensor) or value.shape != param.shape:

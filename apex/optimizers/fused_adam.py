@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-import warnings
 from collections.abc import Hashable
 from typing import Any
 
@@ -8,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from apex._torch.checkpoints import is_for_distributed_checkpoint
 from apex.kernels import updates
 from apex.multi_tensor_apply import optimizer_ops
 from apex.optimizers import whole_norms
@@ -15,7 +15,7 @@ from apex.optimizers.base import Batch, Closure, Group, State, averaging_of, ref
 from apex.optimizers.on_device import OnDeviceOptimizer
 from apex.optimizers.partition import note_zero, partition_of
 
-_BY_STEPS = "by steps "
+_DECOUPLED = "decoupled_weight_decay"
 
 
 class FusedAdam(OnDeviceOptimizer):
@@ -117,7 +117,7 @@ class FusedAdam(OnDeviceOptimizer):
             all_weights = list(map(self._scaled_weights, of_group))
             if limit := group.get("max_grad_norm"):
                 all_weights = whole_norms.clip(self, slice(index, index + 1), of_group, all_weights, limit)
-            decay = updates.Decay.of(group["weight_decay"], bool(self.adam_w_mode))
+            decay = updates.Decay.of(group["weight_decay"], bool(group.get(_DECOUPLED, self.adam_w_mode)))
             for batch, weights in zip(of_group, all_weights, strict=True):
                 (m, v), averaging = batch.buffers, averaging_of(group, batch.states[0].get("step"))
                 updates.adam(weights, m, v, group["lr"], averaging, decay, unscale_grads)
@@ -138,37 +138,22 @@ class FusedAdam(OnDeviceOptimizer):
         self._advance(group)
 
     def _complete_state_dict(self, saved: dict[str, Any]) -> None:
-        """A distributed checkpoint loads only the entries that a new optimizer has, and demands all of them.
-
-        So parameters' own steps can neither be left to their states nor get a new entry. Under ZeRO they stay
-        there, since it gathers no group's entries from other ranks.
-        """
+        """Where any parameter has a count of its own, all get theirs, as in torch.optim."""
         super()._complete_state_dict(saved)
-        for group in saved["param_groups"]:
-            states = [saved["state"].get(key, {}) for key in group["params"]]
-            if group["bias_correction"] and any("step" in state for state in states):
-                steps = (int(state.get("step", group["step"])) for state in states)
-                group["bias_correction"] = _BY_STEPS + " ".join(map(str, steps))
-        if partition_of(self) is None:
-            saved["state"] = {
-                key: {name: value for name, value in state.items() if name != "step"}
-                for key, state in saved["state"].items()
-            }
+        states = saved["state"]
+        has_own = partition_of(self) is None and any("step" in state for state in states.values())
+        if has_own or is_for_distributed_checkpoint():  # under ZeRO, one rank cannot tell that for all
+            for group in saved["param_groups"]:
+                for key in filter(states.get, group["params"]):
+                    states[key] = {**states[key], "step": int(states[key].get("step", group["step"]))}
 
     def _adopt_group(self, group: Group, states: list[State]) -> None:
-        if isinstance(text := group["bias_correction"], str):
+        if isinstance(text := group["bias_correction"], str):  # format 2 had the counts there
             group["bias_correction"] = True
-            for state, count in zip(states, text.removeprefix(_BY_STEPS).split(), strict=True):
+            for state, count in zip(states, text.removeprefix("by steps ").split(), strict=True):
                 state.update({"step": int(count)} if state else {})
-        if (
-            group["weight_decay"]
-            and group.pop("decoupled_weight_decay", self.adam_w_mode) != self.adam_w_mode
-        ):
-            warnings.warn(
-                "The checkpoint applies weight decay in the other way; "
-                f"pass adam_w_mode={not self.adam_w_mode} to continue its run.",
-                stacklevel=2,
-            )
+        if group.get(_DECOUPLED) == bool(self.adam_w_mode):  # torch.optim's, which counts where it differs
+            del group[_DECOUPLED]
         own_steps = [int(state["step"]) for state in states if "step" in state]
         step = int(group.setdefault("step", max(own_steps, default=0)))
         super()._adopt_group(group, states)

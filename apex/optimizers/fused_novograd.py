@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from apex import _torch_private
+from apex._torch.checkpoints import is_making_empty_state
 from apex.kernels import updates
 from apex.optimizers import whole_norms
 from apex.optimizers.base import Batch, FusedOptimizer, Group, State, averaging_of, refuse_amsgrad
@@ -60,7 +60,7 @@ class FusedNovoGrad(FusedOptimizer):
             updates.check_norm_type(group["norm_type"])
             running |= _unpack(group, [self.state.get(param, {}) for param in group["params"]])
         self._count_steps()
-        is_dummy = not self.state and _torch_private.is_making_empty_state()
+        is_dummy = not self.state and is_making_empty_state()
         for batch, current in self._with_gradient_norms(batches):
             group = batch.group
             norms: Tensor | None

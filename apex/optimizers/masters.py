@@ -10,14 +10,15 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from apex import _torch_private, kernels
-from apex._torch_private import local_shard
+from apex import kernels
+from apex._torch import modes
+from apex._torch.tensors import is_dtensor, local_shard, set_data, tensors_on, version
 from apex._tracing import is_capturing_graph
 
 stored_grad: Any = Tensor.grad
@@ -27,42 +28,69 @@ lock = threading.RLock()
 
 
 class Master:
-    version_at_load = 0  # of `param`
+    version_at_load = writes = 0  # of `param`, and how often it has got its values from the master
     is_bound = False  # to an optimizer
-    is_copy = False  # made by deepcopy or pickle
+    shares_grad = False  # its gradient is `param.grad`, as under amp
     is_parked = False  # kept in host memory while nobody looks at it
     is_partitioned = False  # only one rank has it, under ZeRO
-    is_borrowed = False  # and that is another rank
     stepping_thread = 0  # in which an optimizer is writing `weight`, the truth for now
     seen: Tensor | None = None  # `weight` as last rounded, while others can write to it unseen
     displaced: Tensor | None = None  # `weight` before an edit of the model that may yet be undone
-    scaled_grad: tuple[Tensor, float] | None = None  # the gradient as values and a factor, until it is read
-    noted_grad: Any = None  # the model's gradient that the master has taken in, and its version
 
     def __init__(self, param: Tensor, values: Tensor) -> None:
         self.param = param
         self.weight: Tensor = nn.Parameter(values.data.to(torch.float32, copy=True))
-        self.version_at_load = _torch_private.version(param)
-
-    # These two are for each step's loops, and need subclass overrides to be off.
-
-    @property
-    def has_grad(self) -> bool:
-        return self.scaled_grad is not None or stored_grad.__get__(self.weight) is not None
-
-    def drop_grad(self) -> None:
-        self.scaled_grad = None
-        stored_grad.__set__(self.weight, None)
+        self.version_at_load = version(param)
 
     def __getstate__(self) -> dict[str, Any]:
-        kept = ("param", "weight", "is_parked", "seen", "displaced")
-        return {"is_copy": True, **{name: getattr(self, name) for name in kept}}
+        return {name: getattr(self, name) for name in ("param", "weight", "is_parked", "seen", "displaced")}
+
+
+def spend(grad: Any) -> None:
+    """A step has used this gradient. It can still be read, but counts again only once it is written."""
+    grad._amp_spent = version(grad)
+
+
+def is_spent(grad: Tensor) -> bool:
+    return (spent_at := getattr(grad, "_amp_spent", None)) is not None and spent_at == version(grad)
+
+
+def shared_grad(master: Master) -> Tensor | None:
+    """The one gradient of a weight and its master. Function modes and subclass overrides have to be off."""
+    param = master.param
+    if param.grad_dtype is not None:  # a scaled backward pass has it
+        return None
+    grad, own = param.grad, stored_grad.__get__(master.weight)
+    if grad is not None and is_spent(grad):
+        grad = None
+    if own is not None:  # a loss has used the master itself
+        stored_grad.__set__(master.weight, None)
+        grad = param.grad = own if grad is None else own + grad
+    if grad is not None and grad.dtype is not torch.float32:
+        grad = param.grad = grad.float()
+    return grad
+
+
+def hide_wide_gradients(params: Iterable[Tensor]) -> Callable[[], None]:
+    """From code of torch's that wants a gradient in its weight's dtype. Returns what puts them back."""
+    with modes.without_function_modes():
+        hidden = [
+            (p, p.grad) for p in params if p.is_leaf and p.grad is not None and p.grad.dtype is not p.dtype
+        ]
+        for param, _ in hidden:
+            param.grad = None
+
+    def put_back() -> None:
+        for param, grad in hidden:
+            param.grad = grad
+
+    return put_back
 
 
 @contextlib.contextmanager
 def unwatched() -> Iterator[None]:
     """For our own work on weights, which no mode or subclass is to see."""
-    with lock, _torch_private.without_function_modes(), torch.inference_mode(False), torch.no_grad():
+    with lock, modes.without_function_modes(), torch.inference_mode(False), torch.no_grad():
         yield
 
 
@@ -84,7 +112,8 @@ def follow_model(masters: Sequence[Master]) -> None:
     for master in masters:
         param, weight = master.param, master.weight
         if weight.shape != param.shape:
-            weight.data, weight.grad = param.detach().float(), None
+            stored_grad.__set__(weight, None)
+            weight.data = param.detach().float()
             master.seen = master.displaced = None
         elif weight.device != param.device:
             _move(master, param.device)
@@ -96,17 +125,33 @@ def _move(master: Master, device: torch.device) -> None:
         tensor if tensor is None else tensor.to(device, non_blocking=non_blocking)
         for tensor in (master.seen, master.displaced)
     )
-    values = weight.detach().to(device, non_blocking=non_blocking)
+    values, grad = weight.detach().to(device, non_blocking=non_blocking), stored_grad.__get__(weight)
     if master.is_bound:
-        grad, weight.grad = weight.grad, None
-        _torch_private.set_data(weight, values)
-        weight.grad = grad if grad is None else grad.to(device)
+        stored_grad.__set__(weight, None)
+        set_data(weight, values)
+        stored_grad.__set__(weight, grad if grad is None else grad.to(device))
     else:
         master.weight = nn.Parameter(values)
 
 
+def follow_ties(masters: Sequence[Master]) -> bool:
+    """Weights that point at one tensor get masters that do. Returns whether there are any."""
+    firsts: dict[tuple[int, int], Master] = {}
+    taken, are_tied = set(), False
+    for master in masters:
+        param, weight = master.param, master.weight
+        if is_dtensor(param) or not param.data_ptr():
+            continue
+        if (first := firsts.setdefault((param.data_ptr(), param.numel()), master)) is not master:
+            weight.data, are_tied = first.weight.as_strided(param.shape, param.stride()), True
+        elif weight.data_ptr() in taken:
+            weight.data = weight.clone()
+        taken.add(weight.data_ptr())
+    return are_tied
+
+
 def park(masters: Sequence[Master]) -> None:
-    """A master that no optimizer updates matters only to checkpoints and exports, and leaves the device."""
+    """In a model without an optimizer a master matters only to checkpoints and exports: off the device."""
     for master in masters:
         master.is_parked = True
         if not master.weight.is_meta:
@@ -131,7 +176,7 @@ def show_edits(masters: Sequence[Master]) -> None:
 
 
 def has_alias(master: Master) -> bool:
-    return _torch_private.tensors_on(local_shard(master.weight).untyped_storage()) > 1
+    return tensors_on(local_shard(master.weight).untyped_storage()) > 1
 
 
 def expose(masters: Sequence[Master]) -> None:
@@ -165,6 +210,8 @@ def write_to_model(masters: Sequence[Master], bump_versions: bool = True) -> Non
     with unwatched():
         params = _params(masters)
         kernels.scale(_weights(masters), params if bump_versions else _unversioned(params), 1.0)
+        for master in masters:
+            master.writes += 1
         _renew_snapshots(masters)
 
 
@@ -197,38 +244,40 @@ def edited_in_model(masters: Sequence[Master]) -> list[Master]:
     return [master for master, difference in zip(masters, largest, strict=True) if difference > 0]
 
 
-def hand_out(masters: Sequence[Master]) -> list[Master]:
-    """Get masters ready to stand in a state dict, where EMA code writes to them. Returns the edited ones."""
+def hand_out(masters: Sequence[Master]) -> None:
+    """Get masters ready to stand in a state dict."""
     masters = [master for master in masters if not master.param.is_meta]
     with unwatched():
-        edited = edited_in_model(masters)
         # An average that is swapped in for a checkpoint will be swapped out again.
-        earlier = [(m, local_shard(m.weight).clone()) for m in edited if m.displaced is None]
+        earlier = [
+            (m, local_shard(m.weight).clone()) for m in edited_in_model(masters) if m.displaced is None
+        ]
         take_edits([master for master in masters if not master.stepping_thread])
         for master, values in earlier:
             master.displaced = values
-        expose(masters)
-    return edited
+        expose([master for master in masters if master.is_parked or is_dtensor(master.param)])
 
 
-def current_values(master: Master) -> Tensor:
-    """A copy of the weight in float32, on its device. The master stays as it is."""
+def current_values(master: Master, copy: bool = True) -> Tensor:
+    """The weight in float32, on its device. With `copy`, the master stays as it is."""
     show_edits([master])
     with unwatched():
         if master.weight.shape != master.param.shape:
             return master.param.detach().float()
-        values = master.weight.detach().to(master.param.device, copy=True)
-        if not master.stepping_thread:
+        values = master.weight.detach().to(master.param.device, copy=copy or master.displaced is not None)
+        if not (master.stepping_thread or values.is_meta):
             kernels.take_edits(_params([master]), [local_shard(values)])
         return values
 
 
-def load(master: Master, values: Tensor, may_be_rounded: bool = False) -> None:
-    """For a checkpoint whose values the model is about to get as well."""
+def load(master: Master, values: Tensor, may_be_rounded: bool = False, into_model: bool = False) -> None:
+    """Without `into_model` the values count only where the model has them too, or gets them next."""
     if values.shape == master.weight.shape:
         with unwatched():
             if may_be_rounded:
                 values = values.to(master.weight)
                 values = master.weight.where(master.weight.to(master.param.dtype) == values, values)
             master.weight.copy_(values)
-            master.displaced, master.version_at_load = None, _torch_private.version(master.param)
+            if into_model:
+                master.param.data.copy_(master.weight)
+            master.displaced, master.version_at_load = None, version(master.param)

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from apex import _torch_private
+from apex._torch.checkpoints import with_optional_entries
+from apex._torch.modules import scaler_found_inf
 from apex.kernels.updates import Weights
 from apex.optimizers import masters as master_weights
 from apex.optimizers.base import Batch, Closure, FusedOptimizer, Group, State
 from apex.optimizers.masters import SAVED_MASTER, Master
-from apex.optimizers.watching import bind
+from apex.optimizers.watching import alias_of, bind
 
 
 class _Masters(dict[Tensor, Master]):
@@ -56,7 +57,8 @@ class OnDeviceOptimizer(FusedOptimizer):
 
     def state_dict(self) -> dict[str, Any]:
         with self.register_state_dict_post_hook(type(self)._complete_state_dict, prepend=True):  # type: ignore[arg-type]
-            return super().state_dict()
+            saved = super().state_dict()
+        return with_optional_entries(saved, ("step", SAVED_MASTER))
 
     def _complete_state_dict(self, saved: dict[str, Any]) -> None:
         masters = self._own_masters()
@@ -64,11 +66,7 @@ class OnDeviceOptimizer(FusedOptimizer):
         for group, saved_group in zip(self.param_groups, saved["param_groups"], strict=True):
             for param, key in zip(group["params"], saved_group["params"], strict=True):
                 if param in masters and saved["state"].get(key):
-                    with master_weights.unwatched():
-                        saved["state"][key] = {
-                            **saved["state"][key],
-                            SAVED_MASTER: masters[param].weight.detach(),
-                        }
+                    saved["state"][key] = {**saved["state"][key], SAVED_MASTER: alias_of(masters[param])}
 
     def _own_masters(self) -> dict[Tensor, Master]:
         for group in self.param_groups if self._master_dtypes else ():
@@ -98,7 +96,7 @@ class OnDeviceOptimizer(FusedOptimizer):
     def _scaled_weights(self, batch: Batch) -> Weights:
         weights = batch.weights._replace(skip=getattr(self, "found_inf", None))
         scale = getattr(self, "grad_scale", None)
-        return weights if scale is None else weights._replace(grad_scale=batch.inv_scale / scale)
+        return weights if scale is None else weights._replace(grad_scale=1 / scale)
 
     def _step_with(self, closure: Closure, grad_scaler: Any = None) -> Any:
         """`step` takes `grad_scaler` in its **options: naming it selects GradScaler's deprecated protocol."""
@@ -115,4 +113,4 @@ class OnDeviceOptimizer(FusedOptimizer):
         except RuntimeError as error:
             if "already been called" not in str(error):  # the user may have unscaled, in order to clip
                 raise
-        return _torch_private.scaler_found_inf(grad_scaler, self)
+        return scaler_found_inf(grad_scaler, self)

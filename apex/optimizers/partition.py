@@ -9,24 +9,14 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
-from apex import _torch_private, kernels
+from apex import kernels
+from apex._torch.distributed import repartition, zero_being_built
 from apex.optimizers import masters as master_weights
 from apex.optimizers.masters import SAVED_MASTER, Master
-from apex.optimizers.watching import MasterWeight, master_of, tie
-
-
-class Borrowed(Master):
-    """For a weight whose master is on another rank: the model's own values, with a float32 gradient."""
-
-    is_borrowed = is_partitioned = True
-
-    def __init__(self, param: Tensor) -> None:
-        self.param, self.weight = param, nn.Parameter(param.data)
-        self.weight.grad_dtype = None
-        tie(self.weight, MasterWeight, self)
+from apex.optimizers.watching import master_of
 
 
 class Partition:
@@ -41,38 +31,22 @@ class Partition:
 
     def gradient_norms_of_others(self, inner: Optimizer, span: slice) -> list[Tensor]:
         """Every rank has every gradient, so a norm of them all needs no collective."""
-        by_factor: dict[float, list[Tensor]] = {}
-        for weight in self._others(inner, span):
-            grad, factor = ((master := master_of(weight)) and master.scaled_grad) or (weight.grad, 1.0)
-            if grad is not None:
-                by_factor.setdefault(factor, []).append(grad)
-        return [kernels.l2_norms(grads, factor) for factor, grads in by_factor.items()]
+        grads = [weight.grad for weight in self.others(inner, span) if weight.grad is not None]
+        grads = [grad for grad in grads if not master_weights.is_spent(grad)]
+        return [kernels.l2_norms(grads)] if grads else []
 
-    def _others(self, inner: Optimizer, span: slice = slice(None)) -> list[Tensor]:
+    def others(self, inner: Optimizer, span: slice = slice(None)) -> list[Tensor]:
         own = {id(weight) for group in inner.param_groups for weight in group["params"]}
         return [weight for weight in self.weights(span) if id(weight) not in own]
 
-    def follow_masters(self, inner: Optimizer) -> list[Master]:
-        """After the inner optimizer has got masters, or a saved state. Returns those newly borrowed."""
+    def follow_masters(self, inner: Optimizer) -> None:
+        """After the inner optimizer has got masters, or a saved state."""
         for group in inner.param_groups:
             for master in filter(None, map(master_of, group["params"])):
                 self.masters[master.param], master.is_partitioned = master, True
                 if (saved := inner.state.get(master.weight, {}).pop(SAVED_MASTER, None)) is not None:
                     master_weights.load(master, saved)
-        _torch_private.repartition(self.zero)
-        borrowed: list[Master] = [
-            Borrowed(param)
-            for param in self._others(inner)
-            if param.dtype in (torch.float16, torch.bfloat16) and param.requires_grad and not master_of(param)
-        ]
-        self.masters.update({master.param: master for master in borrowed})
-        return borrowed
-
-    def follow_model(self) -> None:
-        """ZeRO moves weights into new buckets when one is frozen or unfrozen."""
-        for master in self.masters.values():
-            if master.is_borrowed and not _torch_private.shares_memory(master.weight, master.param):
-                master.weight.data = master.param.data
+        repartition(self.zero)
 
 
 def partition_of(optimizer: Optimizer) -> Partition | None:
@@ -85,7 +59,7 @@ def set_partition(inner: Optimizer, zero: Any) -> None:
 
 def note_zero(optimizer: Optimizer) -> None:
     """In the constructor of an optimizer that has to know of ZeRO even without amp."""
-    if (zero := _torch_private.zero_being_built()) is not None:
+    if (zero := zero_being_built()) is not None:
         set_partition(optimizer, zero)
 
 

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from apex import _torch_private, kernels
+from apex import kernels
+from apex._torch.distributed import is_flattened
 from apex.kernels import shards, updates
 from apex.kernels.updates import Weights
 from apex.optimizers.base import Batch, Group
@@ -20,7 +21,7 @@ from apex.optimizers.partition import note_zero, partition_of
 def prepare(optimizer: Optimizer) -> None:
     """At the end of the constructor of an optimizer that takes norms."""
     note_zero(optimizer)
-    if any(map(_torch_private.is_flattened, _params(optimizer.param_groups))):
+    if any(map(is_flattened, _params(optimizer.param_groups))):
         warnings.warn(
             f"This {type(optimizer).__name__} takes norms, but FSDP1 gives it flat pieces of tensors, so its "
             "steps will differ from those of an unsharded run. Shard with FSDP2 (fully_shard).",

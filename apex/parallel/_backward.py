@@ -16,8 +16,10 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 
-from apex import _torch_private
 from apex._nested import map_nested
+from apex._torch import autograd as torch_autograd
+from apex._torch.autograd import after_backward
+from apex._torch.distributed import mark_gradient_ready
 from apex.parallel.sync_batchnorm import SyncBatchNorm
 
 # In the order in which they were made, which all ranks share.
@@ -121,16 +123,16 @@ class BackwardDriver:
         if self._lost_hooks():
             self.delay = True  # the reducer's own hooks are gone too
             self._hook_weights()
-        if _torch_private.backward_pass_id() == -1:
+        if torch_autograd.backward_pass_id() == -1:
             self.pass_id = None  # in case the last pass ended in an exception
         map_nested(output, functools.partial(_watch_tensor, ddp))
 
     def on_start(self) -> None:
         if self.pass_id is None and self.ddp.require_backward_grad_sync:
-            self.pass_id, self.arrived = _torch_private.backward_pass_id(), set()
-            self.is_whole_pass = _torch_private.backward_reaches_every_leaf()
+            self.pass_id, self.arrived = torch_autograd.backward_pass_id(), set()
+            self.is_whole_pass = torch_autograd.backward_reaches_every_leaf()
             self.waits = self.delay or self._has_company() or self._is_outdated()
-            _torch_private.after_backward(functools.partial(_reduce_finished_pass, self.pass_id))
+            after_backward(functools.partial(_reduce_finished_pass, self.pass_id))
 
     def _has_company(self) -> bool:
         """Whether this pass may hold other collectives: a batch norm's, or another wrapper's."""
@@ -167,9 +169,9 @@ class BackwardDriver:
                 )
         for index in reversed(range(len(self.params))):
             if index not in reported:
-                _torch_private.mark_gradient_ready(self.ddp, index)
+                mark_gradient_ready(self.ddp, index)
         # This runs behind the reducer's own callback.
-        _torch_private.after_backward(functools.partial(self._clear_unused, without_grad))
+        after_backward(functools.partial(self._clear_unused, without_grad))
 
     def _clear_unused(self, without_grad: list[int]) -> None:
         """The reducer gives zeros to a weight that no rank used, and an optimizer would then decay it."""

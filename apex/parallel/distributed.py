@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from apex import _torch_private
+from apex._torch.distributed import COMM_HOOKS, run_ddp_forward, start_reducer
 from apex._tracing import is_tracing
 from apex.amp import interop
 from apex.parallel._backward import BackwardDriver
@@ -85,7 +85,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         self.allreduce_buffers: list[Tensor] = []
         self._driver = BackwardDriver(self, self.delay_allreduce)
         interop.follow_ddp(self)
-        hooks, vars(self)[_torch_private.COMM_HOOKS] = vars(self)[_torch_private.COMM_HOOKS], []
+        hooks, vars(self)[COMM_HOOKS] = vars(self)[COMM_HOOKS], []
         if (
             self.retain_allreduce_buffers
             or self.allreduce_always_fp32
@@ -99,9 +99,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
         del state["_driver"], state["allreduce_buffers"]
-        state[_torch_private.COMM_HOOKS] = [
-            entry for entry in state[_torch_private.COMM_HOOKS] if entry[0] is not _reduce_bucket
-        ]
+        state[COMM_HOOKS] = [entry for entry in state[COMM_HOOKS] if entry[0] is not _reduce_bucket]
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -111,7 +109,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
 
     @property
     def require_forward_param_sync(self) -> bool:
-        """amp reads from this whether a backward pass reduces, which here is not settled by forward."""
+        """Whether a backward pass reduces, which here is not settled by forward."""
         return self.require_backward_grad_sync
 
     @require_forward_param_sync.setter
@@ -127,12 +125,12 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting():
-            output = _torch_private.run_ddp_forward(self, inputs, kwargs)
+            output = run_ddp_forward(self, inputs, kwargs)
             torch.compiler.disable(self._watch)(output)
             return output
         if is_tracing() or not torch.is_grad_enabled():
             return self.module(*inputs, **kwargs)
-        output = _torch_private.run_ddp_forward(self, inputs, kwargs)
+        output = run_ddp_forward(self, inputs, kwargs)
         self._watch(output)
         return output
 
@@ -145,10 +143,10 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         self.__setstate__(self.__getstate__())
 
     def _start_reducer(self) -> None:
-        if self._driver.sparse and not vars(self)[_torch_private.COMM_HOOKS]:
+        if self._driver.sparse and not vars(self)[COMM_HOOKS]:
             self.register_comm_hook(self._driver.ddp, _reduce_bucket)  # only now, so a user's comes first
         self.allreduce_buffers = []
-        _torch_private.start_reducer(self)
+        start_reducer(self)
 
     def join(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError("Uneven inputs need torch.nn.parallel.DistributedDataParallel.")

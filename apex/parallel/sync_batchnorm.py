@@ -1,15 +1,16 @@
 """Batch normalisation whose statistics cover all ranks, on any device."""
 
 import copy
-import warnings
+import functools
 from typing import Any, Optional
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from apex._torch_private import BatchNorm
+from apex._torch.modules import BatchNorm
 from apex._tracing import is_tracing
 from apex.parallel._flat import require_process_group
 from apex.parallel._shared_statistics import Normalize, shared_statistics
@@ -56,29 +57,19 @@ class SyncBatchNorm(BatchNorm):
 
     @torch.jit.unused
     def _train(self, input: Tensor) -> Tensor:
-        if not dist.is_initialized() or dist.get_world_size(self.process_group) == 1:
+        if not _has_other_ranks(self.process_group):
             return super().forward(input)
         if torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting():
             return torch.compiler.disable(self._train)(input)
-        if is_tracing():
-            raise RuntimeError(
-                "SyncBatchNorm exchanges statistics with the other ranks in training mode, which a trace "
-                "cannot record. Call model.eval() first."
-            )
         self._check_input_dim(input)
-        statistics = shared_statistics(input, self.process_group)
-        if self.track_running_stats and self.running_mean is not None:
-            self._track(*statistics)
-        return Normalize.apply(input, self.weight, self.bias, statistics, self.eps, self.process_group)
-
-    def _track(self, mean: Tensor, var: Tensor, count: Tensor) -> None:
-        buffers: Any = self.running_mean, self.running_var, self.num_batches_tracked
-        running_mean, running_var, batches = buffers
-        batches += 1
-        share = 1 / batches.double() if self.momentum is None else self.momentum
-        for running, value in (running_mean, mean), (running_var, var * count / (count - 1)):
-            # As in torch's batch norm, no new version: an eval-mode pass may have saved these for backward.
-            running.data.copy_(running.double() * (1 - share) + value * share)
+        is_tracked = self.track_running_stats and self.running_mean is not None
+        mean, var = (self.running_mean, self.running_var) if is_tracked else (None, None)
+        batches: Any = self.num_batches_tracked
+        share = 1 / (batches + 1).double() if is_tracked and self.momentum is None else self.momentum
+        output = _normalize(input, mean, var, self.weight, self.bias, share, self.eps, self.process_group)
+        if is_tracked:
+            batches += 1
+        return output
 
     def _check_input_dim(self, input: Tensor) -> None:
         if isinstance(input, Tensor) and (input.dim() < 2 or input.shape[1] != self.num_features):
@@ -95,6 +86,33 @@ class SyncBatchNorm(BatchNorm):
         return clone
 
 
+def _has_other_ranks(group: Any) -> bool:
+    return dist.is_initialized() and dist.get_world_size(group) > 1
+
+
+def _normalize(
+    input: Tensor,
+    running_mean: Any,
+    running_var: Any,
+    weight: Any,
+    bias: Any,
+    share: Any,
+    eps: float,
+    group: Any,
+) -> Tensor:
+    if is_tracing():
+        raise RuntimeError(
+            "SyncBatchNorm exchanges statistics with the other ranks in training mode, which a trace "
+            "cannot record. Call model.eval() first."
+        )
+    mean, var, count = statistics = shared_statistics(input, group)
+    tracked = [] if running_mean is None else [(running_mean, mean), (running_var, var * count / (count - 1))]
+    for running, value in tracked:
+        # As in torch's batch norm, no new version: an eval-mode pass may have saved these for backward.
+        running.data.copy_(running.double() * (1 - share) + value * share)
+    return Normalize.apply(input, weight, bias, statistics, eps, group)
+
+
 def convert_syncbn_model(module: nn.Module, process_group: Any = None, channel_last: bool = False) -> Any:
     """Turn each batch norm inside `module` into a SyncBatchNorm, and return the root.
 
@@ -106,29 +124,74 @@ def convert_syncbn_model(module: nn.Module, process_group: Any = None, channel_l
     for name, layer in norms.items():
         if any(map(nn.parameter.is_lazy, (*layer.parameters(), *layer.buffers()))):
             raise RuntimeError(f"{name or 'The layer'} has no shape yet. Run the lazy model once first.")
-    plain = (BatchNorm.forward, nn.SyncBatchNorm.forward, SyncBatchNorm.forward)
-    if custom := {type(layer).__name__ for layer in norms.values() if type(layer).forward not in plain}:
-        warnings.warn(
-            f"Left unsynchronised, because SyncBatchNorm would drop what their own forward does: "
-            f"{', '.join(sorted(custom))}. Use their library's converter, or derive them from SyncBatchNorm.",
-            stacklevel=2,
-        )
     for layer in norms.values():
-        if type(layer).forward in plain:
-            layer.__class__ = _synchronised_class(layer)
-            options = vars(layer)
-            options.setdefault("fuse_relu", False)
-            options.update(
-                process_group=process_group, channel_last=channel_last or options.get("channel_last", False)
-            )
+        layer.__class__ = _synchronised_class(layer)
+        options = vars(layer)
+        options.setdefault("fuse_relu", False)
+        options.update(
+            process_group=process_group, channel_last=channel_last or options.get("channel_last", False)
+        )
     return module
 
 
-def _synchronised_class(layer: nn.Module) -> type[SyncBatchNorm]:
-    if not nn.utils.parametrize.is_parametrized(layer):
-        return SyncBatchNorm
-    # Such a layer has a class of its own, whose properties compute its weights.
-    return type("ParametrizedSyncBatchNorm", (SyncBatchNorm,), dict(vars(type(layer))))
+def _synchronised_class(layer: nn.Module) -> type[nn.Module]:
+    is_parametrized = nn.utils.parametrize.is_parametrized(layer)
+    kind: Any = type(layer).__base__ if is_parametrized else type(layer)
+    is_plain = kind.forward in (BatchNorm.forward, nn.SyncBatchNorm.forward, SyncBatchNorm.forward)
+    if is_plain or not (issubclass(kind, SyncBatchNorm) or kind.__module__ == __name__):
+        kind = SyncBatchNorm if is_plain else _with_own_forward(kind)
+    # A parametrized layer has a class of its own, whose properties compute its weights.
+    return type("ParametrizedSyncBatchNorm", (kind,), dict(vars(type(layer)))) if is_parametrized else kind
+
+
+@functools.cache
+def _with_own_forward(kind: Any) -> type[nn.Module]:
+    """For a subclass that adds an activation, say. Its forward stays, and the norm in it is synchronised."""
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not (self.training and _has_other_ranks(self.process_group)):
+            return kind.forward(self, *args, **kwargs)
+        if torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting():
+            return torch.compiler.disable(forward)(self, *args, **kwargs)
+        with _Synchronising(self.process_group) as mode:
+            output = kind.forward(self, *args, **kwargs)
+        if not (mode.has_seen_a_norm or issubclass(kind, nn.SyncBatchNorm)):
+            raise RuntimeError(
+                f"{kind.__name__} computes its statistics by itself, so they cannot be synchronised. Have it "
+                "call F.batch_norm or super().forward, or leave it out of convert_syncbn_model."
+            )
+        return output
+
+    def reduce(self: Any, protocol: int) -> Any:
+        return _new_with_own_forward, (kind,), self.__getstate__()
+
+    methods = {"forward": functools.wraps(kind.forward)(forward), "__reduce_ex__": reduce}
+    methods |= {"__deepcopy__": SyncBatchNorm.__deepcopy__, "__module__": __name__}
+    return type(f"Sync{kind.__name__}", (kind,), methods)
+
+
+def _new_with_own_forward(kind: Any) -> nn.Module:
+    """Pickles name this function."""
+    return object.__new__(_with_own_forward(kind))
+
+
+class _Synchronising(TorchFunctionMode):
+    def __init__(self, group: Any) -> None:
+        self.group, self.has_seen_a_norm = group, False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.batch_norm:
+            return self._batch_norm(args[0], *args[3:5], *args[1:3], *args[5:8])
+        return (self._batch_norm if func is F.batch_norm else func)(*args, **(kwargs or {}))
+
+    def _batch_norm(
+        self, input: Tensor, running_mean: Any, running_var: Any, weight: Any = None, bias: Any = None,
+        training: bool = False, momentum: float = 0.1, eps: float = 1e-5,
+    ) -> Tensor:  # fmt: skip
+        self.has_seen_a_norm = True
+        if not training:
+            return F.batch_norm(input, running_mean, running_var, weight, bias, False, momentum, eps)
+        return _normalize(input, running_mean, running_var, weight, bias, momentum, eps, self.group)
 
 
 def create_syncbn_process_group(group_size: int) -> Any:

@@ -32,6 +32,20 @@ def set_up(level, model=None, make_optimizer=sgd, device="cpu", **options):
     return amp.initialize(model, make_optimizer(model.parameters()), opt_level=level, **options)
 
 
+def linear(kind=torch.optim.SGD, level="O2", device="cpu", lr=0.1, **options):
+    return set_up(level, nn.Linear(8, 4), lambda params: kind(params, lr=lr), device, **options)
+
+
+class Caller(nn.Linear):
+    def forward(self, function, *args):
+        return function(*args)
+
+
+def scope_of(level, device="cpu"):
+    """`scope_of(level)(function, *args)` makes that call inside an initialised model."""
+    return set_up(level, Caller(1, 1), device=device)[0]
+
+
 def batch(seed, device="cpu", shape=(6, 8)):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(device)
 

@@ -4,7 +4,6 @@ At O2 and O5, whatever runs on 16-bit operands alone also runs when one of them 
 """
 
 import re
-from unittest import mock
 
 import cases
 import torch
@@ -20,7 +19,6 @@ REFUSALS = re.compile("binary_cross_entropy and BCELoss are unsafe|cannot work i
 OUT_OF_REACH = re.compile(r"_[a-z]|torch\.ops\.|signal\.windows\.|weight_norm")
 # The CPU's autocast widens these for want of kernels that torch now has.
 SAFE_IN_16_BITS = re.compile(r"pool|\.pad\.")
-SECOND_TRY = wrap._for_second_try
 
 
 class Model(nn.Linear):
@@ -73,9 +71,7 @@ def sweep(name, options):
 def fault_of(case, model, level, backward, expected):
     dtype, by_lists = DTYPES[level], level in ("O1", "O4")
     is_listable = not OUT_OF_REACH.match(case.op)
-    # Eager code gets a second try in float32. Tracers and torch.compile do not, so it must not count.
-    with mock.patch.object(wrap, "_for_second_try", (lambda *_: None) if is_listable else SECOND_TRY):
-        actual = attempt(run, case, dtype, backward, model)
+    actual = attempt(run, case, dtype, backward, model)
     with wrap.installed(False):
         if by_lists:
             autocast = torch.autocast(model.weight.device.type, dtype)

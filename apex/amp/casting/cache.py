@@ -1,22 +1,20 @@
-"""16-bit copies of weights, and when they expire.
-
-A copy is used only while nothing can have written to its weight. Writes through `.data`, numpy, collectives
-and fused optimizers bump no version counter, so the mode reports those, and a live alias rules a copy out.
-"""
+"""16-bit copies of weights. One is used only while nothing can have written to its weight."""
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from apex import _torch_private
-from apex._torch_private import address, stamp_of, version
+from apex._torch import modes
+from apex._torch import tensors as torch_tensors
+from apex._torch.tensors import version
+from apex._torch.tracers import tensors_are_virtual
 from apex._tracing import is_capturing_graph
+from apex.amp.casting import writes
 from apex.amp.state import process
 
 NARROW = {torch.float16: Tensor.half, torch.bfloat16: Tensor.bfloat16}  # twice as fast as `to`
@@ -24,28 +22,18 @@ NARROW = {torch.float16: Tensor.half, torch.bfloat16: Tensor.bfloat16}  # twice 
 
 def clear_cache() -> None:
     """Drop every cached 16-bit weight. Needed only after a write that torch cannot see (a raw pointer)."""
-    process.copies.clear()
+    for key in list(process.copies):
+        if (entry := process.copies.pop(key, None)) is not None and (storage := entry[-1]()) is not None:
+            writes.unwatch(storage)
 
 
 def end_step() -> None:
-    """Drops every copy: with the mode off, a step hook may have written to any weight."""
-    process.copies.clear()
+    """Frees the copies of the weights that the step has written."""
+    for key, entry in list(process.copies.items()):
+        if entry[2]:
+            process.copies.pop(key, None)
     if process.uses:
         process.earlier_uses, process.uses = process.uses, {}
-
-
-def forget(tensors: Iterable[object]) -> None:
-    """Drop the copies of these tensors and of their aliases."""
-    if process.copies:
-        for storage in _storages(tensors):
-            process.copies.pop(address(storage), None)
-
-
-def exclude(tensors: Iterable[object]) -> None:
-    """Never cache this memory again: another library, or the replay of a CUDA graph, can now write to it."""
-    for storage in _storages(tensors):
-        storage.amp_excluded = True
-        process.copies.pop(address(storage), None)
 
 
 def copies() -> list[Tensor]:
@@ -54,47 +42,47 @@ def copies() -> list[Tensor]:
 
 def is_usable() -> bool:
     """Not while a tracer watches this thread, or while ops give tensors that are not what they seem."""
-    return not (
-        torch.compiler.is_dynamo_compiling()
-        or _torch_private.jit_tracing_state()
-        or _torch_private.tensors_are_virtual()
-    )
+    return not (torch.compiler.is_dynamo_compiling() or torch.jit.is_tracing() or tensors_are_virtual())
 
 
 def cast(weight: nn.Parameter, dtype: torch.dtype) -> Tensor:
-    """A dense float32 weight in a 16-bit dtype."""
-    if torch.is_grad_enabled():
+    """A dense weight in a 16-bit dtype."""
+    if is_trained := weight.requires_grad and torch.is_grad_enabled():
         uses = process.uses[id(weight)] = process.uses.get(id(weight), 0) + 1
         if uses == 1 == process.earlier_uses.get(id(weight)):  # the next step would drop its copy unused
             return NARROW[dtype](weight)
-    storage = weight.untyped_storage()
-    if not weight.is_cpu and (weight.is_meta or is_capturing_graph()):
+    stream = None  # another one could read a copy before the cast that fills it has run
+    if not weight.is_cpu:
+        if weight.is_meta or is_capturing_graph():
+            return NARROW[dtype](weight)
+        stream = torch_tensors.accelerator_stream(weight.get_device())
+    if weight.is_inference() or not torch_tensors.can_mark():
         return NARROW[dtype](weight)
-    key, stamp = stamp_of(weight, storage)
+    # The mark comes first: another thread renews it only after it has dropped the entry.
+    is_unwritten, key = torch_tensors.is_marked(weight), torch_tensors.storage_address(weight)
+    stamp = dtype, version(weight), weight.shape, weight.stride(), stream
     entry = process.copies.get(key)
-    if entry is not None and entry[1] == stamp and (copy := entry[0]).dtype is dtype and not version(copy):
-        return with_values(weight, copy) if torch.is_grad_enabled() else copy
-    # An alias may write unseen, and memory from numpy or a file has owners that torch knows nothing of.
-    if stamp is None or not storage.resizable() or hasattr(storage, "amp_excluded"):
+    if is_unwritten and entry is not None and entry[1] == stamp and not version(entry[0]):
+        return with_values(weight, entry[0]) if is_trained else entry[0]
+    return _renew(weight, key, stamp)
+
+
+def _renew(weight: Tensor, key: int, stamp: Any) -> Tensor:
+    with writes.lock:
         process.copies.pop(key, None)
-        return NARROW[dtype](weight)
-    if torch.is_inference_mode_enabled():
-        with torch.inference_mode(False):
-            result = weight.detach().to(dtype)
-    else:
-        result = NARROW[dtype](weight)
-    # By storage: every alias leads to it, and a weak reference to the parameter itself breaks `swap_tensors`.
-    process.copies[key] = result.detach(), stamp, weakref.ref(storage, partial(process.copies.pop, key))
+        with modes.without_function_modes():
+            is_watched = writes.watch(weight)
+        if is_watched and torch.is_inference_mode_enabled():
+            with torch.inference_mode(False):
+                result = weight.detach().to(stamp[0])
+        else:
+            result = NARROW[stamp[0]](weight)
+        if is_watched:
+            with modes.without_function_modes():
+                # To the storage, since a weak reference to the parameter itself breaks `swap_tensors`.
+                storage = weakref.ref(weight.untyped_storage(), partial(process.copies.pop, key))
+                process.copies[key] = result.detach(), stamp, weight.requires_grad, storage
     return result
-
-
-def _storages(tensors: Iterable[Any]) -> Iterable[Any]:
-    for tensor in tensors:
-        if type(tensor) in (Tensor, nn.Parameter):
-            try:
-                yield tensor.untyped_storage()
-            except (RuntimeError, NotImplementedError):  # sparse and batched tensors have none
-                continue
 
 
 def with_values(weight: Tensor, values: Tensor) -> Tensor:
@@ -108,7 +96,8 @@ def with_values(weight: Tensor, values: Tensor) -> Tensor:
 class _WithValues(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weight: Tensor, boxed_values: list[Tensor]) -> Tensor:
-        return boxed_values[0].detach()
+        with modes.without_function_modes():
+            return boxed_values[0].detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:

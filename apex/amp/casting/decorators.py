@@ -11,26 +11,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from apex import _torch_private
 from apex._nested import map_arguments, map_nested
-from apex.amp.casting import placement, rules, table
-from apex.amp.casting.policy import configured_policy, disable_casts, policy_in_force
-from apex.amp.state import process, thread, warn
+from apex._torch.autograd import function_of, running_functions
+from apex._torch.modes import declared_cast, native_function
+from apex.amp.casting import rules, table
+from apex.amp.casting.scope import disable_casts, policy_in_force
+from apex.amp.levels import HALF_DTYPES
+from apex.amp.state import process, warn
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# A mode never sees these Python functions, only the op that they hand their arguments to.
-_SEEN_AS = {
-    F.sigmoid: Tensor.sigmoid,
-    F.tanh: Tensor.tanh,
-    torch.nn.utils.rnn.pad_sequence: _torch_private.native_functional.pad_sequence,
-}
 _INHERITED = object()
 
 
 def half_function(fn: Function) -> Function:
     """Decorator: while casts are on, `fn` gets its floating arguments in the level's 16-bit type."""
-    return _decorate(fn, rules.to_half)
+    return _decorate(fn, rules.to_half_anywhere)
 
 
 def float_function(fn: Function) -> Function:
@@ -45,7 +41,7 @@ def promote_function(fn: Function) -> Function:
 
 def register_half_function(module: Any, name: str) -> None:
     """Treat `module.name` as if it had `half_function`, until `reset`."""
-    _register(module, name, rules.to_half)
+    _register(module, name, rules.to_half_anywhere)
 
 
 def register_float_function(module: Any, name: str) -> None:
@@ -73,12 +69,8 @@ def _decorate(fn: Function, rule: rules.Rule) -> Function:
     @functools.wraps(fn)
     def with_casts(*args: Any, **kwargs: Any) -> Any:
         call = fn
-        if configured_policy() is not None and (policy := policy_in_force()) is not None:
-            if torch.compiler.is_dynamo_compiling():
-                call, args, kwargs = rule(policy, fn, args, kwargs)
-            else:
-                with placement.lifted():  # or the cache's own look at a weight would count as a write
-                    call, args, kwargs = rule(policy, fn, args, kwargs)
+        if (policy := policy_in_force()) is not None:
+            call, args, kwargs = rule(policy, fn, args, kwargs)
         return call(*args, **kwargs)
 
     with_casts.__prepare_scriptable__ = lambda: fn  # type: ignore[attr-defined]
@@ -97,7 +89,7 @@ def _register(owner: Any, name: str, rule: rules.Rule) -> None:
         unbound = isinstance(inspect.getattr_static(owner, name, None), (staticmethod, classmethod))
         setattr(owner, name, staticmethod(decorated) if unbound and inspect.isclass(owner) else decorated)
         process.replaced.append((owner, name, original))
-    elif _is_seen_by_modes(function := _SEEN_AS.get(function, function)):
+    elif _is_seen_by_modes(function := _as_modes_see_it(function)):
         table.register(function, rule)
         for overload in function.overloads() if hasattr(function, "overloads") else ():
             table.register(getattr(function, overload), rule)
@@ -108,6 +100,13 @@ def _register(owner: Any, name: str, rule: rules.Rule) -> None:
         )
 
 
+def _as_modes_see_it(function: Any) -> Any:
+    """A mode never sees these Python functions, only the op that they hand their arguments to."""
+    if function is torch.nn.utils.rnn.pad_sequence:
+        return native_function("pad_sequence")
+    return {F.sigmoid: Tensor.sigmoid, F.tanh: Tensor.tanh}.get(function, function)
+
+
 def _is_seen_by_modes(function: Any) -> bool:
     if not inspect.isfunction(function):
         return not inspect.isclass(function)
@@ -115,27 +114,25 @@ def _is_seen_by_modes(function: Any) -> bool:
     return "handle_torch_function" in function.__code__.co_names or any(function in fs for fs in overridable)
 
 
-def follow_custom_fwd() -> list[Any]:
-    """Wrap each new Function whose forward has `cast_inputs`, which torch applies only under autocast."""
+def follow_custom_fwd() -> None:
+    """Wrap each new Function whose forward has `cast_inputs`, which torch applies only inside a model."""
     functions = torch.autograd.Function.__subclasses__()
     if len(functions) == process.functions_seen:
-        return []
-    process.functions_seen, wrapped = len(functions), []
+        return
+    process.functions_seen = len(functions)
     for function in functions:
         functions += function.__subclasses__()
         own = vars(function).get("forward")
-        declared = _torch_private.declared_cast(getattr(own, "__func__", own))
+        declared = declared_cast(getattr(own, "__func__", own))
         if declared and function.__module__.partition(".")[0] != "torch":
             process.replaced.append((function, "forward", own))
             function.forward = staticmethod(_as_declared(function.forward, *declared))  # type: ignore[method-assign]
-            wrapped.append((function, *declared))
-    return wrapped
 
 
 def _as_declared(forward: Callable[..., Any], device_type: str, dtype: torch.dtype) -> Callable[..., Any]:
     @functools.wraps(forward)
     def with_casts(ctx: Any, *args: Any, **kwargs: Any) -> Any:
-        if not _casts_on(device_type):
+        if not _is_owed(device_type, dtype):
             return forward(ctx, *args, **kwargs)
         args, kwargs = map_nested((args, kwargs), functools.partial(_cast_on, device_type, dtype))
         with disable_casts():
@@ -146,23 +143,20 @@ def _as_declared(forward: Callable[..., Any], device_type: str, dtype: torch.dty
 
 def cast_for_late_function(args: rules.Args, kwargs: rules.Kwargs) -> tuple[rules.Args, rules.Kwargs] | None:
     """For an op inside a Function that is too new to have been wrapped: its first call is cast op by op."""
-    wrapped = follow_custom_fwd()
-    if not (wrapped or thread.declared):
-        return None
-    running = _torch_private.checkpoints_on_stack()[0]
-    for function, *declared in wrapped:
-        for context in running:
-            if _torch_private.function_of(context) is function and _casts_on(declared[0]):
-                thread.declared = context, declared
-    if thread.declared and any(context is thread.declared[0] for context in running):
-        return map_arguments(functools.partial(_cast_on, *thread.declared[1]), args, kwargs)
-    thread.declared = None
+    for context in running_functions():
+        if (declared := declared_cast(function_of(context).forward)) and _is_owed(*declared):
+            context.amp_declared, process.functions_seen = declared, 0
+            follow_custom_fwd()
+        if declared := getattr(context, "amp_declared", None):
+            return map_arguments(functools.partial(_cast_on, *declared), args, kwargs)
     return None
 
 
-def _casts_on(device_type: str) -> bool:
+def _is_owed(device_type: str, dtype: torch.dtype) -> bool:
     policy = policy_in_force()
-    return policy is not None and policy.by_lists and device_type in policy.device_types
+    if policy is None or policy.has_switch or device_type not in policy.device_types:
+        return False
+    return policy.narrows or (policy.widens and dtype not in HALF_DTYPES)
 
 
 def _cast_on(device_type: str, dtype: torch.dtype, tensor: Tensor) -> Tensor:

@@ -10,12 +10,17 @@ from typing import Any
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
-from apex._torch_private import backward_pass_id, default_device_mode, function_modes, set_function_modes
+from apex._torch import autograd as torch_autograd
+from apex._torch import modes
+from apex._torch.modes import default_device_mode, function_modes, set_function_modes
 from apex.amp.state import thread
 
 
 class CastingMode(TorchFunctionMode):
     """What these functions look for. `apex.amp.wrap` has the mode itself."""
+
+
+casting_mode: Any = None  # that mode's usual instance
 
 
 class BelowCasts:
@@ -28,7 +33,7 @@ class AboveCasts:
 
 def precision_mode() -> Any:
     """This thread's, or in autograd's workers that of the thread that called `backward`."""
-    if thread.precision is not None or is_dynamo_compiling() or backward_pass_id() == -1:
+    if thread.precision is not None or is_dynamo_compiling() or torch_autograd.backward_pass_id() == -1:
         return thread.precision
     return next((mode for mode in function_modes() if isinstance(mode, AboveCasts)), None)
 
@@ -42,16 +47,23 @@ def installed_mode() -> CastingMode | None:
 
 def install(mode: CastingMode) -> None:
     """Put the mode under the others of this thread, where the end of their `with` blocks cannot pop it."""
-    if installed_mode() is None:
+    if not modes.count_function_modes():
+        modes.push_function_mode(mode)
+    elif installed_mode() is None:
         _insert_at_bottom(mode)
-        if thread.mode_guard is None and threading.current_thread() is not threading.main_thread():
-            thread.mode_guard = _UninstallAtThreadEnd()
+    if thread.mode_guard is None:
+        thread.mode_guard = threading.current_thread() is threading.main_thread() or _UninstallAtThreadEnd()
 
 
 def uninstall() -> CastingMode | None:
-    if (mode := installed_mode()) is not None:
+    if (count := modes.count_function_modes()) == 1:  # the usual case, for speed
+        if isinstance(only := modes.pop_function_mode(), CastingMode):
+            return only
+        modes.push_function_mode(only)
+    elif count and (mode := installed_mode()) is not None:
         _remove(mode)
-    return mode
+        return mode
+    return None
 
 
 @contextlib.contextmanager
@@ -64,25 +76,14 @@ def below_casts(mode: TorchFunctionMode) -> Iterator[None]:
 
 
 def _insert_at_bottom(mode: TorchFunctionMode) -> None:
-    modes = function_modes()
-    lowest = [other for other in modes if other is default_device_mode() or isinstance(other, BelowCasts)]
-    modes.insert(modes.index(lowest[-1]) + 1 if lowest else 0, mode)
-    set_function_modes(modes)
+    stack = function_modes()
+    lowest = [other for other in stack if other is default_device_mode() or isinstance(other, BelowCasts)]
+    stack.insert(stack.index(lowest[-1]) + 1 if lowest else 0, mode)
+    set_function_modes(stack)
 
 
 def _remove(mode: TorchFunctionMode) -> None:
     set_function_modes([other for other in function_modes() if other is not mode])
-
-
-class lifted:
-    """Run a block without the mode, which it yields if it was on."""
-
-    def __enter__(self) -> CastingMode | None:
-        self.mode = uninstall()
-        return self.mode
-
-    def __exit__(self, *exception: object) -> None:
-        uninstall() if self.mode is None else install(self.mode)
 
 
 class _UninstallAtThreadEnd:

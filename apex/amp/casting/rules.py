@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, float32, nn
 
-from apex import _torch_private
 from apex._nested import map_arguments, tensors_in
+from apex._torch.dynamo import constant_under_dynamo
 from apex._tracing import is_tracing
 from apex.amp.casting import cache
-from apex.amp.casting.policy import Policy, current_scope
+from apex.amp.casting.policies import Policy
 from apex.amp.levels import HALF_DTYPES
 
 Args = tuple[Any, ...]
@@ -34,14 +34,19 @@ _TAKE_SCALARS = frozenset(
 
 def to_half(policy: Policy, func: Any, args: Args, kwargs: Kwargs) -> Call:
     operands = _operands(policy, args, kwargs)
-    wanted = policy.by_lists or (policy.narrows and _are_mixed(policy, operands))
+    wanted = policy.narrows or (policy.narrows_mixed and _are_mixed(policy, operands))
     if wanted and all(operand.layout is torch.strided for operand in operands):
         return _convert(policy, operands, policy.dtype, func, args, kwargs)
     return promote(policy, func, args, kwargs)
 
 
+def to_half_anywhere(policy: Policy, func: Any, args: Args, kwargs: Kwargs) -> Call:
+    """For what the user has asked to have in 16 bits, which holds outside a model too."""
+    return to_half(policy._replace(narrows=True) if policy.widens else policy, func, args, kwargs)
+
+
 def to_float(policy: Policy, func: Any, args: Args, kwargs: Kwargs) -> Call:
-    if policy.by_lists and kwargs.get("dtype") not in HALF_DTYPES:  # a norm refuses to narrow its input
+    if policy.widens and kwargs.get("dtype") not in HALF_DTYPES:  # a norm refuses to narrow its input
         return _convert(policy, _operands(policy, args, kwargs), float32, func, args, kwargs)
     return promote(policy, func, args, kwargs)
 
@@ -63,7 +68,9 @@ def to_receiver(policy: Policy, func: Any, args: Args, kwargs: Kwargs) -> Call:
 def in_place(policy: Policy, func: Any, args: Args, kwargs: Kwargs, widen: Rule = promote) -> Call:
     """An op that computes in place rounds its result to the tensor that it writes, and not its operands."""
     _, cast, kwargs = widen(policy, func, args, kwargs)
-    if cast is args or all(receiver.dtype not in HALF_DTYPES for receiver in tensors_in(args[:1])):
+    if cast is args or all(
+        receiver.dtype is float32 or not receiver.is_floating_point() for receiver in tensors_in(args[:1])
+    ):
         return func, cast, kwargs
     return functools.partial(write_back, func, args[0]), cast, kwargs
 
@@ -77,7 +84,7 @@ def float_in_place(policy: Policy, func: Any, args: Args, kwargs: Kwargs) -> Cal
 def power_in_place(policy: Policy, func: Any, args: Args, kwargs: Kwargs) -> Call:
     """After `x **= 2` the name has the float32 result, and whatever shared memory with it the rounded one."""
     call, cast, kwargs = float_in_place(policy, func, args, kwargs)
-    return functools.partial(_giving_first, call) if policy.by_lists else call, cast, kwargs
+    return functools.partial(_giving_first, call) if policy.widens else call, cast, kwargs
 
 
 def _giving_first(func: Any, /, *args: Any) -> Any:
@@ -99,9 +106,9 @@ def write_back(func: Any, receivers: Any, /, *args: Any, **kwargs: Any) -> Any:
 def reduction(policy: Policy, func: Any, args: Args, kwargs: Kwargs) -> Call:
     """`to_float` for an op that can widen as it reads, which saves a float32 copy of its input."""
     takes_dtype = len(args) in (1, 2) and kwargs.get("dtype") is None and kwargs.get("out") is None
-    if policy.by_lists and takes_dtype and not is_tracing():
+    if policy.widens and takes_dtype and not is_tracing():
         operands = _operands(policy, args, kwargs)
-        if operands and operands[0].dtype is policy.dtype:
+        if operands and operands[0].dtype in policy.halves:
             return func, args, {**kwargs, "dtype": float32}
     return to_float(policy, func, args, kwargs)
 
@@ -110,7 +117,7 @@ def cross_entropy(policy: Policy, func: Any, args: Args, kwargs: Kwargs) -> Call
     """The logits are often a model's largest tensor, and on CUDA `log_softmax` can widen as it reads."""
     is_plain = len(args) == 2 and args[0].is_cuda and not args[1].is_floating_point()
     is_plain = is_plain and not (kwargs.get("label_smoothing") or is_tracing())
-    if is_plain and policy.by_lists and _operands(policy, args, kwargs):
+    if is_plain and policy.widens and _operands(policy, args, kwargs):
         kwargs = {name: value for name, value in kwargs.items() if name != "label_smoothing"}
         log_probabilities = args[0].log_softmax(min(args[0].dim() - 1, 1), dtype=float32)
         func, args = nn.functional.nll_loss, (log_probabilities, args[1])
@@ -123,7 +130,7 @@ def activation(policy: Policy, func: Any, args: Args, kwargs: Kwargs) -> Call:
     There the next product rounds the result anyway, to the very bits that the 16-bit kernel gives, and the
     float32 copies would be the model's largest tensors.
     """
-    return (promote if current_scope().forwards else to_float)(policy, func, args, kwargs)
+    return (promote if policy.has_switch else to_float)(policy, func, args, kwargs)
 
 
 def contraction(policy: Policy, func: Any, args: Args, kwargs: Kwargs) -> Call:
@@ -144,7 +151,7 @@ def normalization(policy: Policy, func: Any, args: Args, kwargs: Kwargs) -> Call
     statistics = tensors_in(args[1:3] if func.__module__ == "torch.nn.functional" else args[3:5])
     if statistics and statistics[0].dtype is not float32:
         return _convert(policy, _operands(policy, args, kwargs), statistics[0].dtype, func, args, kwargs)
-    if "out" in kwargs:
+    if "out" in kwargs or args[0].dtype is torch.float64:
         return promote(policy, func, args, kwargs)
     rest, kwargs = map_arguments(functools.partial(cast_tensor, policy, float32), args[1:], kwargs)
     return func, (args[0], *rest), kwargs
@@ -152,7 +159,7 @@ def normalization(policy: Policy, func: Any, args: Args, kwargs: Kwargs) -> Call
 
 def refuse_half(message: str) -> Rule:
     def rule(policy: Policy, func: Any, args: Args, kwargs: Kwargs) -> Call:
-        if policy.by_lists and any(t.dtype is policy.dtype for t in _operands(policy, args[:1], {})):
+        if policy.widens and any(t.dtype in policy.halves for t in _operands(policy, args[:1], {})):
             raise NotImplementedError(message)
         return func, args, kwargs
 
@@ -161,8 +168,8 @@ def refuse_half(message: str) -> Rule:
 
 def banned(message: str) -> Rule:
     def rule(policy: Policy, func: Any, args: Args, kwargs: Kwargs) -> Call:
-        strict = policy.by_lists and not policy.allow_banned
-        if strict and any(operand.dtype is policy.dtype for operand in _operands(policy, args, kwargs)):
+        strict = policy.widens and not policy.allow_banned
+        if strict and any(operand.dtype in policy.halves for operand in _operands(policy, args, kwargs)):
             raise NotImplementedError(message)
         return to_float(policy, func, args, kwargs)
 
@@ -189,6 +196,38 @@ def attention(*mask_positions: int) -> Rule:
 dot_product_attention = attention(3)
 
 
+def flex_attention(policy: Policy, func: Any, args: Args, kwargs: Kwargs) -> Call:
+    """The tensors that its score and mask functions hold stay as they are."""
+    return func, (*to_half(policy, func, args[:3], {})[1], *args[3:]), kwargs
+
+
+def only_in_a_model(rule: Rule) -> Rule:
+    """For aten's own spelling of an op. Compiled code has that too, and has been cast already."""
+
+    def applied(policy: Policy, func: Any, args: Args, kwargs: Kwargs) -> Call:
+        if (policy.has_switch and policy.caching) or rule is to_half:
+            return rule(policy if policy.caching else policy.promoting_only, func, args, kwargs)
+        return func, args, kwargs
+
+    return applied
+
+
+def without_dtype(policy: Policy, func: Any, args: Args, kwargs: Kwargs) -> Call:
+    """For the assertion that an exported program makes before each of its casts."""
+    return func, args[:3], {name: value for name, value in kwargs.items() if name != "dtype"}
+
+
+def each_row(rule: Rule) -> Rule:
+    """For a `_foreach_` op, which is that rule's op on one tensor of each list at a time."""
+
+    def applied(policy: Policy, func: Any, args: Args, kwargs: Kwargs) -> Call:
+        lists = [arg for arg in args if isinstance(arg, (list, tuple)) and arg and isinstance(arg[0], Tensor)]
+        is_mixed = any(len({tensor.dtype for tensor in row}) > 1 for row in zip(*lists, strict=False))
+        return rule(policy, func, args, kwargs) if is_mixed else (func, args, kwargs)
+
+    return applied
+
+
 def _replaced(args: Args, kwargs: Kwargs, values: dict[Any, Any]) -> tuple[Args, Kwargs]:
     return (
         tuple(values.get(index, arg) for index, arg in enumerate(args)),
@@ -210,8 +249,8 @@ def filling(*positions: int, then: Rule | None = None) -> Rule:
 
     def rule(policy: Policy, func: Any, args: Args, kwargs: Kwargs) -> Call:
         operands = [operand for operand in _operands(policy, args, kwargs) if operand.dim() > 0]
-        if operands and kwargs.get("dtype") is None and all(t.dtype is policy.dtype for t in operands):
-            limit = torch.finfo(policy.dtype).max
+        if operands and kwargs.get("dtype") is None and all(t.dtype in policy.halves for t in operands):
+            limit = torch.finfo(operands[0].dtype).max
             args = tuple(_saturate(arg, limit) if i in positions else arg for i, arg in enumerate(args))
             kwargs = {name: _saturate(value, limit) for name, value in kwargs.items()}
         return (func, args, kwargs) if then is None else then(policy, func, args, kwargs)
@@ -230,7 +269,7 @@ def _saturate(value: Any, limit: float) -> Any:
 
 def recurrent(policy: Policy, func: Any, args: Args, kwargs: Kwargs) -> Call:
     """cuDNN wants a layer's weights in one buffer, so weights that come in one are cast as one."""
-    if policy.by_lists and not is_tracing():
+    if policy.narrows and not is_tracing():
         args = tuple(_cast_packed(policy, arg) if isinstance(arg, list) else arg for arg in args)
     return to_half(policy, func, args, kwargs)
 
@@ -255,9 +294,11 @@ def _cast_packed(policy: Policy, weights: list[Tensor]) -> list[Tensor]:
 def as_autocast_would(policy: Policy, func: Any, args: Args, kwargs: Kwargs) -> Call:
     """For an op outside aten that has told torch.autocast its precision."""
     operands = _operands(policy, args, kwargs)
-    if not (policy.by_lists and operands):
+    dtypes = {operand.dtype for operand in operands}
+    if not (operands and (policy.narrows or (policy.widens and len(dtypes) == 1 and float32 not in dtypes))):
         return promote(policy, func, args, kwargs)
-    return functools.partial(_in_autocast, func, operands[0].device.type, policy.dtype), args, kwargs
+    dtype = policy.dtype if policy.narrows else operands[0].dtype
+    return functools.partial(_in_autocast, func, operands[0].device.type, dtype), args, kwargs
 
 
 def _in_autocast(func: Any, device_type: str, dtype: torch.dtype, /, *args: Any, **kwargs: Any) -> Any:
@@ -267,23 +308,28 @@ def _in_autocast(func: Any, device_type: str, dtype: torch.dtype, /, *args: Any,
 
 def _operands(policy: Policy, args: Args, kwargs: Kwargs) -> list[Tensor]:
     """The floating operands; none if the op is on another device, or in a type that is not the policy's."""
-    operands = []
+    operands, doubles = [], []
     is_ours = False
     for tensor in tensors_in((*args, *kwargs.values()) if kwargs else args):
         dtype = tensor.dtype
-        if dtype is float32 or dtype is policy.dtype:
+        if dtype is float32 or dtype in policy.halves:
             operands.append(tensor)
             is_ours = is_ours or ("cpu" if tensor.is_cpu else tensor.device.type) in policy.device_types
         elif dtype in HALF_DTYPES:
             operands.append(tensor)
+        elif dtype is torch.float64 and tensor.dim() > 0 and policy.narrows_mixed:
+            doubles.append(tensor)
         elif dtype.is_floating_point and tensor.dim() > 0:
             return []
-    return operands if is_ours else []
+    # A float64 input of a 16-bit model keeps its digits until it meets a layer.
+    if doubles and not any(isinstance(t, nn.Parameter) or t.dtype in HALF_DTYPES for t in operands):
+        return []
+    return operands + doubles if is_ours else []
 
 
 def _are_mixed(policy: Policy, operands: list[Tensor], takes_scalars: bool = False) -> bool:
-    """In a 16-bit model's arithmetic a float32 scalar counts for nothing, as in torch's own."""
-    scalars_count = policy.by_lists or not policy.narrows or not takes_scalars
+    """Where the lists do not hold, a float32 scalar counts for nothing in arithmetic, as in torch's own."""
+    scalars_count = policy.widens or not takes_scalars
     dtypes = [operand.dtype for operand in operands if scalars_count or operand.dim() > 0]
     return any(dtype is not dtypes[0] for dtype in dtypes)
 
@@ -303,7 +349,8 @@ def _convert(
 
 def cast_tensor(policy: Policy, dtype: torch.dtype, tensor: Tensor) -> Tensor:
     """Between float32 and 16 bits; any other tensor comes back as it is."""
-    if tensor.dtype is dtype or (tensor.dtype is not float32 and tensor.dtype not in HALF_DTYPES):
+    is_double = tensor.dtype is torch.float64 and policy.narrows_mixed
+    if tensor.dtype is dtype or not (tensor.dtype is float32 or tensor.dtype in HALF_DTYPES or is_double):
         return tensor
     if policy.verbose and not torch.compiler.is_dynamo_compiling():
         print(f"amp: {tensor.dtype} -> {dtype} for a tensor of shape {tuple(tensor.shape)}")
@@ -313,7 +360,7 @@ def cast_tensor(policy: Policy, dtype: torch.dtype, tensor: Tensor) -> Tensor:
     return tensor.to(dtype)
 
 
-@_torch_private.constant_under_dynamo
+@constant_under_dynamo
 def op_name(func: Any) -> str:
     return getattr(func, "__name__", "")
 

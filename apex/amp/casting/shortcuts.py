@@ -1,7 +1,7 @@
 """The usual case of the ops that a model calls most, at the least cost for the host.
 
 Each function takes an op's arguments, and gives the positional ones to call it with: what its rule would have
-made of them. It gives None for whatever needs the rule itself.
+made of them, and what autocast leaves alone. It gives None for whatever needs the rule itself.
 """
 
 from __future__ import annotations
@@ -12,12 +12,12 @@ from typing import Any
 from torch import Tensor, float32, strided
 from torch.nn import Parameter
 
-from apex._torch_private import is_plain_eager, jit_tracing_state
+from apex import _autocast
+from apex._torch import tracers
 from apex.amp.casting import cache, rules
 from apex.amp.casting.cache import NARROW
-from apex.amp.casting.policy import plain_policy
 from apex.amp.casting.rules import Args, Rule
-from apex.amp.state import thread
+from apex.amp.casting.scope import plain_policy
 
 Shortcut = Callable[[Args, Any], Args | None]
 
@@ -32,7 +32,7 @@ _FREQUENT = _ARITHMETIC | {
     "contiguous", "conv2d", "dim", "dropout", "embedding", "expand", "flatten", "float", "gelu", "layer_norm",
     "linear", "matmul", "mean", "neg", "numel", "permute", "pow", "relu", "reshape", "rsqrt", "sigmoid",
     "scaled_dot_product_attention", "silu", "size", "split", "squeeze", "tanh", "to", "transpose",
-    "unsqueeze", "view",
+    "unsqueeze", "view", "_enter_autocast", "_exit_autocast",
 }  # fmt: skip
 
 
@@ -49,38 +49,34 @@ def _arithmetic(args: Args, kwargs: Any) -> Args | None:
         return None
     if not isinstance(second, Tensor) or first.dtype is second.dtype:
         return args
-    return args if first.dim() and second.dim() and not jit_tracing_state() else None
+    return args if first.dim() and second.dim() and not tracers.jit_tracing_state() else None
 
 
 def _if_uniform(args: Args, kwargs: Any) -> Args | None:
     """For a function of a list of tensors."""
-    if not args:
+    if not args or type(args[0]) not in (list, tuple):
         return None
-    dtypes = {getattr(tensor, "dtype", None) for tensor in args[0]} if type(args[0]) in (list, tuple) else ()
-    return args if len(dtypes) == 1 else None
+    dtypes = {getattr(tensor, "dtype", None) for tensor in args[0]}
+    ours = _autocast.thread.amps_dtype  # autocast refuses to join tensors of the other 16-bit type
+    return args if len(dtypes) == 1 and (ours is None or ours in dtypes or float32 in dtypes) else None
 
 
 def _float32(args: Args, kwargs: Any) -> Args | None:
-    values = (*args, *kwargs.values()) if kwargs else args
-    dtypes = {value.dtype for value in values if isinstance(value, Tensor)}
-    if len(dtypes) != 1:
-        return None
-    if float32 in dtypes:
-        return args
-    if (policy := plain_policy()) is None or policy.verbose:
-        return None
-    return None if policy.by_lists else args
+    for value in (*args, *kwargs.values()) if kwargs else args:
+        if isinstance(value, Tensor) and value.dtype is not float32:
+            return None
+    return args
 
 
 def _activation(args: Args, kwargs: Any) -> Args | None:
-    return args if thread.forwards and plain_policy() else None
+    return args if plain_policy() else None
 
 
-def _product(args: Args, kwargs: Any) -> Args | None:
+def product(args: Args, kwargs: Any) -> Args | None:
     for value in kwargs.values() if kwargs else ():
         if isinstance(value, Tensor):
             return None
-    if (policy := plain_policy()) is None or policy.verbose or not is_plain_eager():
+    if (policy := plain_policy()) is None or policy.verbose:
         return None
     dtype, cast, latest = policy.dtype, [*args], None
     for index, arg in enumerate(args):
@@ -89,7 +85,7 @@ def _product(args: Args, kwargs: Any) -> Args | None:
             if arg.dtype is not dtype:
                 if (
                     arg.dtype is not float32
-                    or not (policy.by_lists and policy.caching)
+                    or not policy.caching
                     or arg is latest
                     or arg.layout is not strided
                     or ("cpu" if arg.is_cpu else "cuda" if arg.is_cuda else "") not in policy.device_types
@@ -102,12 +98,12 @@ def _product(args: Args, kwargs: Any) -> Args | None:
 
 
 def _attention(args: Args, kwargs: Any) -> Args | None:
-    return _product(args, kwargs) if len(args) == 3 else None
+    return product(args, kwargs) if len(args) == 3 else None
 
 
 _BY_RULE: dict[Any, Shortcut] = {
     None: as_it_is,
-    rules.to_half: _product,
+    rules.to_half: product,
     rules.to_float: _float32,
     rules.activation: _activation,
     rules.dot_product_attention: _attention,

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from apex import _torch_private
+from apex._torch.modes import has_autocast_rule, is_higher_order, registered_name
 from apex.amp import lists
 from apex.amp.casting import rules
 from apex.amp.casting.rules import Rule
@@ -54,28 +54,55 @@ _UNLISTED = {
     **dict.fromkeys(
         (torch.full_like, Tensor.fill_, torch.clamp, Tensor.clamp, Tensor.clamp_), rules.filling(1, 2)
     ),
+    **{
+        getattr(torch, f"_foreach_{name}{suffix}"): rules.each_row(rule)
+        for name in ("lerp", "addcmul", "addcdiv")
+        for suffix, rule in (("", rules.promote), ("_", rules.in_place))
+    },
 }
+_IN_A_MODEL = {rule: rules.only_in_a_model(rule) for rule in (*_RULE_OF_LIST.values(), rules.without_dtype)}
+_ATEN_NAMES = {"_softmax": "softmax", "_log_softmax": "log_softmax", "cross_entropy_loss": "cross_entropy"}
+_FOUND_BY_NAME = (rules.as_autocast_would, rules.flex_attention, *_IN_A_MODEL.values())
 
 
 def read_lists() -> None:
     merged = dict(_listed_rules()) | process.registered_rules
     if merged != process.rules:
         process.rules = merged
-        process.distinct_rules = list(dict.fromkeys([*merged.values(), rules.as_autocast_would]))
+        process.distinct_rules = list(dict.fromkeys([*merged.values(), *_FOUND_BY_NAME]))
         process.rules_revision += 1
         process.routes.clear()
 
 
 def register(function: Callable[..., Any], rule: Rule) -> None:
-    process.registered_rules[function] = _REFINED.get((function, rule), rule)
+    is_refined = rule is rules.to_half_anywhere and (function, rules.to_half) in _REFINED
+    process.registered_rules[function] = _REFINED.get((function, rules.to_half if is_refined else rule), rule)
     read_lists()
 
 
 def rule_of(function: Any) -> Rule | None:
-    if function not in process.rules and isinstance(function, _torch_private.REGISTERED_OPS):
-        declares = any(_torch_private.has_autocast_rule(function, device) for device in ("cpu", "cuda"))
-        return rules.as_autocast_would if declares else None
-    return process.rules.get(function)
+    if function in process.rules:
+        return process.rules[function]
+    if is_higher_order(function):
+        return rules.flex_attention if rules.op_name(function) == "flex_attention" else None
+    namespace, _, name = registered_name(function).partition("::")
+    if namespace == "aten":
+        return _IN_A_MODEL.get(_rule_by_name(_ATEN_NAMES.get(name, name)))
+    declares = namespace and any(has_autocast_rule(function, device) for device in ("cpu", "cuda"))
+    return rules.as_autocast_would if declares else None
+
+
+def _rule_by_name(name: str) -> Any:
+    if name == "_assert_tensor_metadata":
+        return rules.without_dtype
+    found = (
+        rule
+        for overrides in _LISTS
+        for list_name, rule in _RULE_OF_LIST.items()
+        for listed in getattr(overrides, list_name, ())
+        if listed.replace(".", "_") == name
+    )
+    return next(found, None)
 
 
 def _listed_rules() -> Iterator[tuple[Any, Rule]]:

@@ -15,12 +15,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from apex import _torch_private
 from apex._nested import map_nested, tensors_in
+from apex._torch.dynamo import only_inlined_by_dynamo
+from apex._torch.modes import without_override_check
 from apex.amp.casting import rules, table
 from apex.amp.casting.callsite import call_from, intercepted_frame
 from apex.amp.casting.placement import BelowCasts
-from apex.amp.casting.policy import Policy
+from apex.amp.casting.policies import Policy
 from apex.amp.casting.rules import Args, Call, Kwargs
 from apex.amp.export.precision import widened
 from apex.amp.levels import HALF_DTYPES
@@ -56,7 +57,7 @@ _MAY_LEAVE_NO_NODE = frozenset(
 
 
 class OnnxMode(BelowCasts, TorchFunctionMode):
-    @_torch_private.only_inlined_by_dynamo
+    @only_inlined_by_dynamo
     def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, rules.op_name(func)
         if torch.compiler.is_dynamo_compiling() or name == "__get__":
@@ -97,7 +98,7 @@ class OnnxMode(BelowCasts, TorchFunctionMode):
             call = _rounding_to(half if gives_half else torch.float32, func, args, kwargs)
             return functools.partial(self._watch, call), *widened(args, kwargs)
         if op == "multi_head_attention_forward" and inspect.isfunction(func):
-            func = functools.partial(self._watch, _torch_private.without_override_check(func))
+            func = functools.partial(self._watch, without_override_check(func))
         elif func is F.scaled_dot_product_attention and torch.jit.is_tracing():
             func = functools.partial(self._watch, _attention)
         elif op in ("linear", "matmul") and half is torch.float16 and len(args) > 1:

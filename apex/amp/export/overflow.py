@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from apex._nested import map_nested
-from apex._torch_private import without_function_modes
+from apex._torch import modes
 from apex.amp.export import precision
 from apex.amp.export.snapshots import ModuleStates, RandomState
 from apex.amp.state import thread
@@ -53,7 +53,7 @@ class Example:
         verdicts: list[tuple[tuple[nn.Module, str], Tensor]] = []
 
         def observe(module: nn.Module, op: str, result: Any) -> None:
-            with without_function_modes():
+            with modes.without_function_modes():
                 floats = (tensor for tensor in _tensors_in(result) if tensor.is_floating_point())
                 verdicts.extend(((module, op), tensor.isfinite().all()) for tensor in floats)
 
@@ -70,7 +70,7 @@ class Example:
     def _as_it_was_traced(self) -> Iterator[None]:
         with contextlib.ExitStack() as undo:
             modules, random_state = ModuleStates(), RandomState()
-            with without_function_modes():
+            with modes.without_function_modes():
                 modules.add(self.model)
             if not thread.export.shares_random_state:
                 undo.callback(random_state.restore)

@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import re
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,18 +15,24 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
-from apex import _torch_private
 from apex._nested import map_arguments, map_nested, tensors_in
+from apex._torch import autograd as torch_autograd
+from apex._torch import modes
+from apex._torch.dynamo import constant_under_dynamo, only_inlined_by_dynamo
+from apex._torch.modules import uncompiled
+from apex._torch.tracers import is_in_strict_export, is_tracers_own
 from apex._tracing import is_symbolic_tracing, is_tracing
-from apex.amp import forward, wrap
-from apex.amp.casting import policy as policies
-from apex.amp.casting import rules, table
+from apex.amp import wrap
+from apex.amp.casting import rules, scope, table
 from apex.amp.casting.cache import with_values
 from apex.amp.casting.callsite import call_from, intercepted_frame
 from apex.amp.casting.placement import AboveCasts
-from apex.amp.casting.policy import Policy
+from apex.amp.casting.policies import Policy, default_device_type
 from apex.amp.levels import HALF_DTYPES
-from apex.amp.stand_ins import StandIns, standing_in
+from apex.amp.model import forward
+from apex.amp.model.selection import listed_selectors, select_modules
+from apex.amp.model.stand_ins import StandIns, standing_in
+from apex.amp.model.survey import LINK
 from apex.amp.state import listed, process, thread
 from apex.optimizers.masters import Master, current_values
 
@@ -41,9 +48,15 @@ _READS_NO_VALUES = frozenset(
 class Kept:
     modules: frozenset[nn.Module] = frozenset()
     classes: tuple[type, ...] = ()
+    patterns: tuple[str, ...] = ()  # for the names in each model that the block traces or calls
 
     def __bool__(self) -> bool:
-        return bool(self.modules or self.classes)
+        return bool(self.modules or self.classes or self.patterns)
+
+    def __or__(self, other: Kept) -> Kept:
+        return Kept(
+            self.modules | other.modules, self.classes + other.classes, self.patterns + other.patterns
+        )
 
     def includes(self, module: nn.Module) -> bool:
         return isinstance(module, self.classes) or module in self.modules
@@ -55,16 +68,10 @@ def check_precision(precision: object) -> None:
 
 
 def parse_kept(keep_fp32: Any) -> Kept:
-    single = isinstance(keep_fp32, (nn.Module, type, str)) or not hasattr(keep_fp32, "__iter__")
-    items = [] if keep_fp32 is None else [keep_fp32] if single else list(keep_fp32)
-    for item in items:
-        if not issubclass(item if isinstance(item, type) else type(item), nn.Module):
-            raise TypeError(
-                "keep_fp32 takes modules and module classes, such as (model.head, nn.LayerNorm), not "
-                f"{item!r}. For a name, pass model.get_submodule(name)."
-            )
+    items = listed_selectors(keep_fp32)
     modules = (part for item in items if isinstance(item, nn.Module) for part in item.modules())
-    return Kept(frozenset(modules), tuple(item for item in items if isinstance(item, type)))
+    classes = tuple(item for item in items if isinstance(item, type))
+    return Kept(frozenset(modules), classes, tuple(item for item in items if isinstance(item, str)))
 
 
 class PrecisionMode(AboveCasts, TorchFunctionMode):
@@ -76,12 +83,15 @@ class PrecisionMode(AboveCasts, TorchFunctionMode):
 
     def __init__(self) -> None:
         self.precision: str | None = None
+        self.policy: Policy | None = None  # for that precision
+        self.unmatched: dict[str, ValueError | None] = {}  # the patterns that have named no module yet
+        self.calls = threading.local()  # since autograd's workers recompute at the same time
         self.kept = Kept()
         self.kept_weights: frozenset[int] = frozenset()
-        self.in_modules = self.in_kept_modules = 0
+        self.in_modules = self.in_users_modules = self.in_kept_modules = 0
         self._masters: dict[Tensor, Master | None] = {}
 
-    @_torch_private.only_inlined_by_dynamo
+    @only_inlined_by_dynamo
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, rules.op_name(func)
         if is_dynamo_compiling():
@@ -93,8 +103,10 @@ class PrecisionMode(AboveCasts, TorchFunctionMode):
         if func in wrap.BACKWARD_CALLS:
             with self:  # checkpoints recompute in there
                 return call(wrap.run_backward, (func, *args), kwargs)
-        recomputing = _torch_private.backward_pass_id() != -1 and torch.is_grad_enabled()
-        if not (self.in_modules or thread.forwards or recomputing or torch.jit.is_tracing()):
+        recomputing = torch_autograd.backward_pass_id() != -1 and torch.is_grad_enabled()
+        if thread.policy is None and self.policy is not None and self._is_traced_function(func, name):
+            call = functools.partial(self._in_scope, call)
+        if not (self.in_modules or thread.policy or recomputing or torch.jit.is_tracing()):
             return call(func, args, kwargs)
         is_kept = self.in_kept_modules > 0 or (
             bool(self.kept_weights) and any(id(t) in self.kept_weights for t in tensors_in(args))
@@ -106,12 +118,24 @@ class PrecisionMode(AboveCasts, TorchFunctionMode):
             args, kwargs = map_arguments(self._from_master, args, kwargs)
         if not (is_kept or self.precision == "fp32"):
             return call(func, args, kwargs)
-        with policies.disable_casts():
+        with scope.disable_casts():
             return _in_float32(call, func, name, args, kwargs)
+
+    def _is_traced_function(self, func: Any, name: str) -> bool:
+        """A strict export traces its first graph again, which has its casts."""
+        has_rule = name not in _READS_NO_VALUES and table.rule_of(func) is not None
+        return has_rule and is_tracing() and not is_in_strict_export()
+
+    def _in_scope(self, call: Any, func: Any, args: Any, kwargs: Any) -> Any:
+        earlier = scope.enter(self.policy)
+        try:
+            return call(func, args, kwargs)
+        finally:
+            scope.leave(earlier)
 
     def _is_cast(self, tensor: Tensor) -> bool:
         """Whether it is a weight that `initialize` made 16-bit. Tracers get stand-ins for those."""
-        with _torch_private.without_function_modes():
+        with modes.without_function_modes():
             if type(tensor) is not nn.Parameter or tensor.dtype not in HALF_DTYPES or is_tracing():
                 return False
             if tensor not in self._masters:
@@ -122,23 +146,38 @@ class PrecisionMode(AboveCasts, TorchFunctionMode):
     def _from_master(self, tensor: Tensor) -> Tensor:
         if not self._is_cast(tensor):
             return tensor
-        with _torch_private.without_function_modes():
+        with modes.without_function_modes():
             if (master := self._masters[tensor]) is None:
                 return tensor.float()
-            if master.is_bound and not process.ddps:  # whose buckets are 16-bit
-                tensor.grad_dtype = None  # so that autograd does not round the gradient
             return with_values(tensor, current_values(master))
 
+    def find_kept(self, models: list[nn.Module]) -> None:
+        for pattern in self.kept.patterns if models else ():
+            try:
+                self.kept |= Kept(frozenset(select_modules(map(uncompiled, models), pattern)))
+                self.unmatched.pop(pattern, None)
+            except ValueError as error:
+                self.unmatched.update({pattern: error} if pattern in self.unmatched else {})
+
+    def leave_calls(self) -> None:
+        """A KeyboardInterrupt skips the hooks."""
+        for earlier in filter(None, reversed(getattr(self.calls, "scopes", []))):
+            scope.leave(earlier)
+
     def before_module(self, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        if is_symbolic_tracing():
+        if is_symbolic_tracing() or not (self.precision or self.kept):
             return args
-        if self.precision is None and self.in_modules == 0:
-            _follow_weights(module)
-        if not is_dynamo_compiling():  # it refuses side effects in the branches of torch.cond
+        if is_dynamo_compiling():
+            if _enter_traced(module, thread.real_scope):  # a strict export starts without modes
+                modes.push_function_mode(wrap.mode)
+        else:
+            if self.in_users_modules == 0 and not is_tracers_own(module):
+                self.find_kept([module])
             self.in_modules += 1
+            self.in_users_modules += not is_tracers_own(module)
+            vars(self.calls).setdefault("scopes", []).append(self._enter(module))
         if self.kept.includes(module):
             self.in_kept_modules += 1
-            thread.disabled += 1
         if self.in_kept_modules > 0:
             return map_nested(args, forward.upcast)
         if not is_dynamo_compiling():
@@ -147,73 +186,125 @@ class PrecisionMode(AboveCasts, TorchFunctionMode):
             self.kept_weights |= {id(weight) for child in kept_children for weight in child.parameters()}
         if isinstance(module, torch.jit.ScriptModule) and self.in_modules == 1:
             return args  # what has just been traced, which has its own casts
-        return forward.upcast_inputs(module, args) if forward.rejects_other_dtypes(module) else args
+        return forward.as_its_weights(module, args) if forward.checks_dtypes(module) else args
+
+    def scope_of(self, module: nn.Module) -> tuple[Policy | None, bool, bool] | None:
+        """The arguments of `scope.enter` for its call, if it needs any."""
+        if (
+            self.kept.includes(module)
+            or self.precision == "fp32"
+            or isinstance(module, torch.jit.ScriptModule)
+        ):
+            return None, False, True
+        if thread.policy is not None or is_tracers_own(module):
+            return None
+        if self.policy is not None:
+            return self.policy, True, False
+        # A kept module hands float32 to the rest of a 16-bit model.
+        half = next((p.dtype for p in module.parameters() if p.dtype in HALF_DTYPES), None)
+        return half and LINK not in vars(module) and (Policy.for_cast_model(half), True, False) or None
+
+    def _enter(self, module: nn.Module) -> Any:
+        with modes.without_function_modes():
+            wanted = self.scope_of(module)
+        return wanted and scope.enter(*wanted)
 
     def after_module(self, module: nn.Module) -> None:
-        if not is_dynamo_compiling() and self.in_modules > 0:
+        if is_symbolic_tracing() or not (self.precision or self.kept):
+            return
+        if is_dynamo_compiling():
+            if _leave_traced():
+                modes.pop_function_mode()
+        elif scopes := getattr(self.calls, "scopes", None):
+            if (earlier := scopes.pop()) is not None:
+                scope.leave(earlier)
             self.in_modules -= 1
+            self.in_users_modules -= not is_tracers_own(module)
             if self.in_modules == 0 and self.stand_ins.are_eager:
                 self.stand_ins.forget()
         if self.in_kept_modules > 0 and self.kept.includes(module):
             self.in_kept_modules -= 1
-            thread.disabled -= 1
 
-    def wants_stand_ins(self, is_traced: Callable[[], bool], module: nn.Module) -> bool:
+    def stand_in_dtype(self, is_traced: Callable[[], bool], module: nn.Module) -> torch.dtype | None:
         """For tracers, and for TorchScript code, which sees no mode."""
         self.stand_ins.are_eager = not is_traced()
         if self.stand_ins.are_eager and not (self.in_modules and isinstance(module, torch.jit.ScriptModule)):
-            return False
-        if self.precision is not None or self.kept.includes(module):
-            return True
-        holders = filter(self.kept.includes, listed(process.cast_modules))
-        return any(module is part for holder in holders for part in holder.modules())
+            return None
+        holders = filter(self.kept.includes, listed(process.cast_modules)) if self.kept else ()
+        if self.precision is not None or any(
+            module is part for holder in holders for part in holder.modules()
+        ):
+            return torch.float32
+        return _stored_dtype(module)
+
+
+def _stored_dtype(module: nn.Module) -> torch.dtype | None:
+    """The weights that a 16-bit model keeps in float32 for training's sake are 16-bit in its graph."""
+    link = vars(module).get(LINK)
+    return link.model.properties.cast_model_type if link is not None and link.is_untrained else None
+
+
+@constant_under_dynamo
+def _enter_traced(module: nn.Module, guard: Any) -> bool:
+    """Returns whether that is the outermost call, as `_leave_traced` does."""
+    mode, is_outermost = thread.precision, not thread.traced_scopes
+    if thread.policy is None and not is_tracers_own(module):
+        mode.find_kept([module])
+    policy, is_model, disable = mode.scope_of(module) or (None, False, False)
+    scope.enter_traced(policy, is_model, disable, guard)
+    return is_outermost
+
+
+@constant_under_dynamo
+def _leave_traced() -> bool:
+    scope.leave_traced()
+    return not thread.traced_scopes
 
 
 @contextlib.contextmanager
 def applied(precision: str | None, kept: Kept, is_traced: Callable[[], bool]) -> Iterator[None]:
-    if precision is None and not kept:
-        yield
-        return
+    forward.survey_all()
+    is_asked = precision is not None or bool(kept)
+    covered = [module for module in listed(process.cast_modules) if is_asked or _stored_dtype(module)]
     with contextlib.ExitStack() as undo:
         if (mode := thread.precision) is None:
-            mode = thread.precision = undo.enter_context(PrecisionMode())
+            mode = thread.precision = PrecisionMode()
             undo.callback(setattr, thread, "precision", None)
-            wanted = functools.partial(mode.wants_stand_ins, is_traced)
-            mode.stand_ins = undo.enter_context(standing_in(process.cast_modules, wanted))
+            mode.stand_ins = undo.enter_context(
+                standing_in((), functools.partial(mode.stand_in_dtype, is_traced))
+            )
+        with process.lock:
+            for module in covered:
+                mode.stand_ins.cover(module)
+        if process.cast_modules:
+            wrap.install()
+        if not is_asked:
+            yield
+            return
+        if not (mode.precision or mode.kept):
+            undo.enter_context(mode)
         undo.callback(vars(mode).update, dict(vars(mode)))
-        undo.callback(_restore_thread, thread.disabled, thread.outer_autocasts)
-        mode.kept = Kept(kept.modules | mode.kept.modules, kept.classes + mode.kept.classes)
+        undo.callback(mode.leave_calls)
+        mode.calls, mode.kept, mode.unmatched = (
+            threading.local(),
+            mode.kept | kept,
+            dict.fromkeys(kept.patterns),
+        )
         if precision is not None:
-            mode.precision = precision
-            undo.enter_context(policies.overruled_by(_o1_policy(precision)))
-            policies.note_model_entry()
-        elif mode.precision is None and policies.configured_policy() is None:
-            # At O2 nothing is cast, but a kept module hands float32 to 16-bit code.
-            undo.enter_context(policies.overruled_by(Policy.for_cast_model(torch.float16)))
-        if process.policy is None:
+            mode.precision, mode.policy = precision, _o1_policy(precision)
+        if not process.rules:
             table.read_lists()
         wrap.install()
         yield
-
-
-@_torch_private.constant_under_dynamo
-def _follow_weights(model: nn.Module) -> None:
-    """Which 16-bit type a cast model has is known only once it runs."""
-    if thread.own_policy and (policy := thread.own_policy[0]) and not policy.by_lists:
-        with _torch_private.without_function_modes():
-            dtype = next((p.dtype for p in model.parameters() if p.dtype in HALF_DTYPES), policy.dtype)
-        thread.own_policy = (dataclasses.replace(policy, dtype=dtype),)
-
-
-def _restore_thread(disabled: int, outer_autocasts: int) -> None:
-    thread.disabled, thread.outer_autocasts = disabled, outer_autocasts
+        if error := next(filter(None, mode.unmatched.values()), None):
+            raise error
 
 
 def _o1_policy(precision: str) -> Policy | None:
     if precision == "fp32":
         return None
-    devices = {"cpu", policies.default_device_type(), *getattr(process.policy, "device_types", ())}
-    return Policy(PRECISIONS[precision], tuple(sorted(devices)), caching=False)
+    devices = {"cpu", default_device_type(), *getattr(process.policy, "device_types", ())}
+    return Policy.by_lists(PRECISIONS[precision], tuple(sorted(devices)), caching=False)
 
 
 def refuse_kept_modules(tracer: str, way_out: str) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from apex import _torch_private
+from apex._torch.modules import own_buffers, own_children, own_parameters
 
 _ATOMS = (str, bytes, int, float, complex, bool, type(None), CodeType, FrameType)
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
@@ -69,7 +69,7 @@ def search(
 def _links(step: Step, names: frozenset[str]) -> Iterator[Step]:
     value, kind = step.value, type(step.value)
     if issubclass(kind, nn.Module) and "_modules" in vars(value):
-        for slots in (_torch_private.own_parameters, _torch_private.own_buffers, _torch_private.own_children):
+        for slots in (own_parameters, own_buffers, own_children):
             yield from (Step(item, f".{name}", step, True) for name, item in slots(value).items())
     elif issubclass(kind, dict):
         yield from (Step(item, f"[{_key(key)}]", step) for key, item in _first(dict.items(value)))

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from apex import _torch_private
-from apex.amp.casting import cache
-from apex.amp.model import own_tensors
+from apex._torch.modules import SLOTS
+from apex._torch.tracers import unobserved
+from apex.amp.model.state_dicts import own_tensors
 
 _ABSENT = object()
 _ADDED_BY_FX = "_tensor_constant"  # a GraphModule is built from these after the trace
@@ -64,7 +64,7 @@ class _Attributes:
 
     def restore(self) -> None:
         # Exporters switch to eval before they are first seen, so the saved flag is theirs.
-        for name in (self.before.keys() | self.after.keys()) - {"training", *_torch_private.SLOTS}:
+        for name in (self.before.keys() | self.after.keys()) - {"training", *SLOTS}:
             if dict.get(self.live, name, _ABSENT) is self.after.get(name, _ABSENT):
                 if name in self.before:
                     dict.__setitem__(self.live, name, self.before[name])
@@ -88,7 +88,7 @@ class ModuleStates:
             tensors = [tensor for _, tensor in own_tensors(module)]
             if module in self._attributes or any(map(nn.parameter.is_lazy, tensors)):
                 continue
-            slots = (slot for slot in _torch_private.SLOTS[:2] if isinstance(vars(module).get(slot), dict))
+            slots = (slot for slot in SLOTS[:2] if isinstance(vars(module).get(slot), dict))
             self._attributes[module] = [_Attributes(module, slot) for slot in (None, *slots)]
             for value in (*tensors, *vars(module).values()):
                 self.add_value(value)
@@ -118,7 +118,7 @@ class ModuleStates:
                 self._values[tensor] = memory, memory.clone()
 
     def undo_all(self) -> None:
-        with _torch_private.unobserved():
+        with unobserved():
             self.note_changes(None)
             self.restore()
 
@@ -134,7 +134,6 @@ class ModuleStates:
             # Through `.data`, so that a backward pass that is still to come does not see a new version.
             if values is not None and not torch.equal(memory, values):
                 memory.copy_(values)
-                cache.forget([tensor])
 
 
 def _is_ordinary(tensor: Tensor) -> bool:

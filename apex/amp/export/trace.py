@@ -13,17 +13,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from apex import _torch_private
-from apex._torch_private import unobserved
+import apex
+from apex._torch import modes
+from apex._torch.tracers import jit_tracer_knows, trace_as, unobserved
 from apex._tracing import is_exporting
 from apex.amp.casting.callsite import is_relay
 from apex.amp.export.captured import CapturedTensor, Namer
 from apex.amp.export.snapshots import ModuleStates, RandomState
-from apex.amp.model import masters_in
+from apex.amp.model.state_dicts import masters_in
 from apex.optimizers.masters import show_edits
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
-_APEX = os.path.dirname(_torch_private.__file__) + os.sep
+_APEX = os.path.dirname(apex.__file__) + os.sep
 _TRACERS = tuple(
     os.path.join(_TORCH, *path.split("/"))
     for path in (
@@ -48,7 +49,7 @@ def running_tracer() -> FrameType | None:
     """The frame of the outermost call of a tracer or exporter in this thread."""
     found, frame = None, sys._getframe(1)
     while frame is not None:
-        # A generator is one of torch's context managers, and `Trace.is_running` would close it.
+        # A generator is one of torch's context managers, and `is_running` would close it.
         if _is_tracer(frame.f_code.co_filename) and not frame.f_code.co_flags & inspect.CO_GENERATOR:
             found = frame
         frame = frame.f_back  # type: ignore[assignment]
@@ -74,19 +75,11 @@ class Trace:
         self.modules = ModuleStates()
         with unobserved():
             self._random, self._latest_random = RandomState(), RandomState()
-            self._traced, owners = _modules_given_to(frame)
-            show_edits([master for root in (*self._traced, *owners) for master in masters_in(root)])
-        self.roots = [*self._traced, *owners]
+            self.traced, owners = _modules_given_to(frame)
+            show_edits([master for root in (*self.traced, *owners) for master in masters_in(root)])
+        self.roots = [*self.traced, *owners]
         for module in self.roots:
             self.save(module)
-
-    def is_running(self) -> bool:
-        """Without a walk up the stack: only the frame of a finished call can be cleared."""
-        try:
-            self.frame.clear()
-        except RuntimeError:
-            return True
-        return False
 
     @property
     def is_strict_export(self) -> bool:
@@ -97,10 +90,10 @@ class Trace:
     def call_on_real_tensors(self) -> tuple[nn.Module, Any, Any] | None:
         """The model and its example, for a tracer that runs the model on fake tensors."""
         given = self.frame.f_locals
-        if not (self._traced and "kwargs" in given and given.get("dynamo", True)):
+        if not (self.traced and "kwargs" in given and given.get("dynamo", True)):
             return None
         args = given.get("args", ())
-        return self._traced[0], tuple(args) if isinstance(args, (tuple, list)) else (args,), given["kwargs"]
+        return self.traced[0], tuple(args) if isinstance(args, (tuple, list)) else (args,), given["kwargs"]
 
     def save(self, module: nn.Module) -> None:
         if not is_exporting():  # torch.export runs on fake tensors, and restores attributes
@@ -127,16 +120,10 @@ class Trace:
 
     def make_constants(self, tensors: Iterable[Any]) -> None:
         """Under torch.jit.trace: have the graph hold each tensor that it cannot see as a detached copy."""
-        with _torch_private.without_function_modes():
+        with modes.without_function_modes():
             for tensor in tensors:
-                if (
-                    isinstance(tensor, Tensor)
-                    and tensor.requires_grad
-                    and not _torch_private.jit_tracer_knows(tensor)
-                ):
-                    self._unreported[tensor] = _torch_private.trace_as_constant(
-                        tensor, self._constant(tensor)
-                    )
+                if isinstance(tensor, Tensor) and tensor.requires_grad and not jit_tracer_knows(tensor):
+                    self._unreported[tensor] = trace_as(tensor, self._constant(tensor))
 
     def report_constants(self, tensors: Iterable[Any], only_if_used: bool = False) -> None:
         for tensor in tensors if self._unreported else ():
@@ -147,7 +134,7 @@ class Trace:
 
     def for_export(self, tensor: Tensor) -> Tensor:
         """Under torch.export, whose own tensors are all fake: a real one that requires grad is unseen."""
-        with _torch_private.without_function_modes():
+        with modes.without_function_modes():
             if type(tensor) not in (Tensor, nn.Parameter) or not tensor.requires_grad:
                 return tensor
         self._report(tensor, functools.partial(self._describe, tensor))
@@ -168,7 +155,7 @@ class Trace:
                 frames.append(frame)
             frame = frame.f_back
         with unobserved():
-            return self._namer.describe(tensor, frames[::-1], self._traced, self.frame.f_back or self.frame)
+            return self._namer.describe(tensor, frames[::-1], self.traced, self.frame.f_back or self.frame)
 
 
 def _modules_given_to(tracer: FrameType) -> tuple[list[nn.Module], list[nn.Module]]:

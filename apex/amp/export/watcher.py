@@ -14,20 +14,23 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
-from apex import _torch_private
 from apex._nested import map_arguments, tensors_in
-from apex._torch_private import unobserved
+from apex._torch import modes
+from apex._torch.dynamo import only_inlined_by_dynamo, strict_export_takes_global_hooks
+from apex._torch.modules import remove_global_hook
+from apex._torch.tracers import is_in_strict_export, is_tracers_own, unobserved
 from apex._tracing import is_exporting
 from apex.amp import wrap
-from apex.amp.casting import placement, rules
+from apex.amp.casting import placement, rules, scope
 from apex.amp.casting.callsite import call_from, intercepted_frame
 from apex.amp.export import precision, wrappers
 from apex.amp.export.captured import CapturedTensor
+from apex.amp.export.inlining import Awaited, at_return, inline_running_functions
 from apex.amp.export.onnx_ops import OnnxMode
 from apex.amp.export.overflow import Example
 from apex.amp.export.snapshots import ModuleStates, TrainingFlags
 from apex.amp.export.trace import Trace, is_given_a_model, running_tracer
-from apex.amp.state import listed, process, thread
+from apex.amp.state import is_running, listed, process, thread
 from apex.amp.training import sharding
 
 _WRITES_IF_GIVEN = ("out", "inplace", "max_norm")
@@ -60,9 +63,10 @@ class Watcher(TorchFunctionMode):
         self._examples: dict[nn.Module, Example] = {}
         self._saw_float16 = self._is_strict = False
         self._calls_outside_trace = 0
+        self._awaited: Awaited = {}
         self._calls: list[tuple[nn.Module, contextlib.ExitStack]] = []
 
-    @_torch_private.only_inlined_by_dynamo
+    @only_inlined_by_dynamo
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if is_dynamo_compiling():
@@ -81,6 +85,7 @@ class Watcher(TorchFunctionMode):
 
         if not is_exporting():
             if torch.jit.is_tracing():
+                self._inline_functions(calls_module=False)
                 tensors = tensors_in((*args, *kwargs.values()))
                 trace.make_constants(tensors)
                 trace.report_constants(tensors, only_if_used=name == "__get__")
@@ -95,7 +100,7 @@ class Watcher(TorchFunctionMode):
         try:
             result = call_from(frame, func, args, kwargs)
             if not self._saw_float16 and isinstance(result, Tensor):
-                with _torch_private.without_function_modes():
+                with modes.without_function_modes():
                     self._saw_float16 = result.dtype is torch.float16
             return result
         finally:
@@ -119,22 +124,44 @@ class Watcher(TorchFunctionMode):
         if self._is_switching:
             return False
         trace = self._current_trace()
-        if trace is not None and not self._is_strict and _torch_private.is_in_strict_export():
+        if trace is not None and not self._is_strict and is_in_strict_export():
             self._prepare_for_dynamo()
         return trace is not None
 
     def listen_for_tracers(self, wanted: bool) -> None:
         """Tracers change a model before they run an op: only a profile function hears their call in time.
 
-        It is off while they run, and never takes the place of a real profiler.
+        It is off while they run, unless a call has to be followed to its end, and never takes the place of a
+        real profiler.
         """
-        if sys.getprofile() in (None, self._on_call):
-            sys.setprofile(self._on_call if wanted else None)
+        if sys.getprofile() in (None, self._on_event):
+            sys.setprofile(self._on_event if wanted or self._awaited or self._traces_a_function else None)
 
-    @_torch_private.only_inlined_by_dynamo
-    def _on_call(self, frame: FrameType, event: str, _: Any) -> None:
-        if event == "call" and is_given_a_model(frame) and (trace := self._current_trace()) is not None:
+    @property
+    def _traces_a_function(self) -> bool:
+        """In 16 bits. No module hook tells where that call begins and ends."""
+        return bool(self._trace and not self._trace.traced and getattr(thread.precision, "policy", None))
+
+    @only_inlined_by_dynamo
+    def _on_event(self, frame: FrameType, event: str, result: Any) -> None:
+        if self._awaited:
+            for key, wait in list(self._awaited.items()):
+                if wait(frame, event, result):
+                    del self._awaited[key]
+                    self.listen_for_tracers(self._trace is None)
+        elif event != "call":
+            return
+        elif torch.jit.is_tracing():
+            if thread.policy is None and self._current_trace() and self._traces_a_function:
+                earlier = scope.enter(thread.precision.policy, is_model=True)
+                at_return(self._awaited, frame, lambda _: scope.leave(earlier))
+        elif is_given_a_model(frame) and (trace := self._current_trace()) is not None:
             self.flags.note(trace.roots)
+
+    def _inline_functions(self, calls_module: bool) -> None:
+        if sys.getprofile() in (None, self._on_event):
+            inline_running_functions(self._awaited, calls_module)
+            self.listen_for_tracers(False)
 
     def _current_trace(self) -> Trace | None:
         if self._is_switching:
@@ -151,6 +178,9 @@ class Watcher(TorchFunctionMode):
                 if (call := trace.call_on_real_tensors()) is not None:
                     self._examples[call[0]] = Example(*call)
             self._calls_outside_trace = len(self._calls)
+            self.listen_for_tracers(False)
+            if thread.precision is not None:
+                thread.precision.find_kept(trace.roots)
             for listener in self.listeners:
                 listener.traced = True
             if trace.is_strict_export:
@@ -160,13 +190,13 @@ class Watcher(TorchFunctionMode):
 
     def _prepare_for_dynamo(self) -> None:
         self._is_strict = True
-        self._after_trace.enter_context(_torch_private.strict_export_takes_global_hooks())
+        self._after_trace.enter_context(strict_export_takes_global_hooks())
         if thread.precision is not None:
             self._after_trace.enter_context(thread.precision.stand_ins.for_all_threads())
 
     def end_trace(self) -> None:
         """Undo the latest trace, unless it is still running: a model may enter `export_mode` itself."""
-        if (trace := self._trace) is None or trace.is_running():
+        if (trace := self._trace) is None or is_running(trace.frame):
             return
         self._trace, interrupted = None, self._in_traced_module
         with self._switching():
@@ -202,6 +232,7 @@ class Watcher(TorchFunctionMode):
             trace.save(module)
             if torch.jit.is_tracing():  # ahead of use: TorchScript and custom autograd Functions show no op
                 trace.make_constants(_held_by(module))
+                self._inline_functions(calls_module=True)
         undo = contextlib.ExitStack()
         self._calls.append((module, undo))
         return wrappers.before_call(module, args, undo)
@@ -219,9 +250,7 @@ class Watcher(TorchFunctionMode):
             trace.report_constants(returned)
             trace.report_constants(_held_by(module), only_if_used=True)
             callers = (caller for caller, _ in self._calls[self._calls_outside_trace :])
-            is_root = all(map(_torch_private.is_tracers_own, callers)) and not _torch_private.is_tracers_own(
-                module
-            )
+            is_root = all(map(is_tracers_own, callers)) and not is_tracers_own(module)
             if is_root and output is not None and module not in self._examples:
                 self._examples[module] = Example(module, args, kwargs)
         if not self._in_traced_module:
@@ -245,6 +274,7 @@ def _before_writes(modules: ModuleStates, name: str, args: Any, kwargs: Any) -> 
                 modules.before_write(tensor)
 
 
+@only_inlined_by_dynamo
 def _before_module(module: nn.Module, args: tuple[Any, ...]) -> Any:
     if not is_dynamo_compiling():
         for watcher in process.exports:
@@ -255,6 +285,7 @@ def _before_module(module: nn.Module, args: tuple[Any, ...]) -> Any:
     return args if mode is None else mode.before_module(module, args)
 
 
+@only_inlined_by_dynamo
 def _after_module(module: nn.Module, args: Any, *rest: Any) -> None:
     if (mode := placement.precision_mode()) is not None:
         mode.after_module(module)
@@ -280,7 +311,7 @@ def _registered(watcher: Watcher) -> Iterator[None]:
         with process.lock:
             process.exports = [other for other in process.exports if other is not watcher]
             while not process.exports and process.export_hooks:
-                _torch_private.remove_global_hook(process.export_hooks.pop())
+                remove_global_hook(process.export_hooks.pop())
 
 
 @contextlib.contextmanager
@@ -302,5 +333,5 @@ def watching(listener: Listener) -> Iterator[Watcher]:
 
 
 def _drop_idle_mode() -> None:
-    if process.policy is None and not thread.own_policy:
+    if process.policy is None and thread.policy is None:
         wrap.uninstall()

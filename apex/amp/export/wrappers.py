@@ -12,9 +12,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from apex import _torch_private
 from apex._nested import map_arguments, map_nested
-from apex.amp.forward import upcast
+from apex._torch.modules import refresh_rnn_weights
+from apex._torch.tracers import (
+    UNKNOWN_SCRIPT_MODULE,
+    attributes_lost_in_freezing,
+    is_scripted_if_tracing,
+    script_forward_as_function,
+    unobserved,
+)
+from apex.amp.model.forward import upcast
 
 # These script some of their functions under a trace, where no mode sees them. Those work on boxes.
 _SCRIPT_IF_TRACING = ("torchvision.ops.boxes", "torchvision.models.detection.roi_heads")
@@ -33,14 +40,14 @@ def complete_frozen_modules(models: Iterable[nn.Module], undo: contextlib.ExitSt
     for model in models:
         for module in model.modules():
             if isinstance(module, torch.jit.ScriptModule):
-                for name, value in _torch_private.attributes_lost_in_freezing(module).items():
+                for name, value in attributes_lost_in_freezing(module).items():
                     set_for_now(module, name, value, undo)
 
 
 def widen_scripted_functions(undo: contextlib.ExitStack) -> None:
     for module in filter(None, map(sys.modules.get, _SCRIPT_IF_TRACING)):
         for name, value in list(vars(module).items()):
-            if _torch_private.is_scripted_if_tracing(value):
+            if is_scripted_if_tracing(value):
                 set_for_now(module, name, _given_float32(value), undo)
 
 
@@ -67,8 +74,8 @@ def before_call(module: nn.Module, args: tuple[Any, ...], undo: contextlib.ExitS
         elif isinstance(module, torch.jit.ScriptModule):
             _divert_forward(module, functools.partial(_call_scripted, module, module.forward), undo)
         else:
-            with _torch_private.unobserved():  # it may have stand-ins now, and would pack them in the trace
-                _torch_private.refresh_rnn_weights(module)
+            with unobserved():  # it may have stand-ins now, and would pack them in the trace
+                refresh_rnn_weights(module)
     elif isinstance(module, torch.jit.ScriptModule) and hasattr(module.forward, "__wrapped__"):
         # torch.export would call the Python source behind the method, with the wrong arguments.
         undo.callback(setattr, module.forward, "__wrapped__", vars(module.forward).pop("__wrapped__"))
@@ -101,11 +108,11 @@ def _call_scripted(module: nn.Module, forward: Callable[..., Any], /, *args: Any
     try:
         return forward(*args, **kwargs)
     except RuntimeError as error:
-        if _torch_private.UNKNOWN_SCRIPT_MODULE not in str(error):
+        if UNKNOWN_SCRIPT_MODULE not in str(error):
             raise
         if getattr(module, "training", False):
             raise RuntimeError(
                 "The tracer cannot see this TorchScript module, and only one in eval mode can be inlined. "
                 "Call .eval() on it, or register it as a submodule of the traced module."
             ) from error
-    return _torch_private.script_forward_as_function(module)(*args, **kwargs)
+    return script_forward_as_function(module)(*args, **kwargs)

@@ -7,7 +7,7 @@ MODULE = torch
 FP16_FUNCS = [
     "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "conv_tbc",
     "convolution", "prelu", "addmm", "addmv", "addr", "matmul", "mm", "mv", "addbmm", "baddbmm", "bmm",
-    "einsum", "tensordot", "chain_matmul",
+    "einsum", "tensordot", "chain_matmul", "_convolution", "_grouped_mm",
     # Recurrent layers
     "rnn_relu", "rnn_tanh", "gru", "lstm", "rnn_relu_cell", "rnn_tanh_cell", "gru_cell", "lstm_cell",
 ]  # fmt: skip
@@ -34,7 +34,7 @@ FP32_FUNCS = [
     "stft", "istft", "quantile", "nanquantile", "polar", "complex", "view_as_complex", "inverse", "pinverse",
     "det", "logdet", "slogdet", "cholesky", "cholesky_solve", "cholesky_inverse", "svd", "qr", "lu_solve",
     "triangular_solve", "matrix_exp", "matrix_power", "histc", "histogram", "histogramdd", "geqrf", "orgqr",
-    "ormqr", "lu",
+    "ormqr", "lu", "_sample_dirichlet", "_standard_gamma", "binomial",
 ]  # fmt: skip
 
 CASTS = [

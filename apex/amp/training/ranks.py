@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import io
-from collections.abc import Iterable, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -12,13 +14,13 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from apex import _torch_private
-from apex.amp.casting import cache
+from apex._torch.distributed import running_ddp, will_rebuild_bucket_views
 from apex.amp.scaler import LossScaler
 from apex.amp.state import listed, process, warn
-from apex.amp.training.sharding import groups_of
 from apex.amp.training.stash import Stash
-from apex.optimizers.masters import Master, take_edits
+from apex.optimizers.masters import Master, hide_wide_gradients, take_edits
+
+_hidden: weakref.WeakKeyDictionary[Any, Callable[[], None]] = weakref.WeakKeyDictionary()
 
 
 @dataclasses.dataclass
@@ -27,10 +29,25 @@ class _Followed:
     trains_with_local_weights: bool = False  # on some rank: their overflow would show there alone
 
 
-@_torch_private.constant_under_dynamo
 def note_running_ddp() -> None:
-    if (ddp := _torch_private.running_ddp()) is not None and ddp not in process.ddps:
+    if (ddp := running_ddp()) is not None and ddp not in process.ddps:
         follow(ddp)
+        ddp.amp_reduces = ddp.require_backward_grad_sync  # type: ignore[assignment]
+        ddp.register_forward_hook(_put_gradients_back, always_call=True)
+        ddp.register_forward_pre_hook(_before_ddp_call)
+
+
+def _before_ddp_call(ddp: Any, *_: Any) -> None:
+    """DDP's own record of `no_sync` is also set by a forward pass that no backward pass follows."""
+    if torch.is_grad_enabled():
+        ddp.amp_reduces = ddp.require_backward_grad_sync
+    if will_rebuild_bucket_views(ddp):  # which would round the gradients into them
+        _hidden[ddp] = hide_wide_gradients(ddp.parameters())
+
+
+def _put_gradients_back(ddp: Any, *_: Any) -> None:
+    if ddp.gradient_as_bucket_view and (put_back := _hidden.pop(ddp, None)) is not None:
+        put_back()
 
 
 def follow(ddp: DistributedDataParallel) -> None:
@@ -42,27 +59,30 @@ def follow(ddp: DistributedDataParallel) -> None:
 
 def prepare_pass(stashes: Sequence[Stash]) -> list[DistributedDataParallel]:
     """Before a backward pass, whose wrappers it returns. The first pass makes the ranks start alike."""
-    for spread in (stash.spread for stash in stashes if not stash.spread.is_synced):
-        spread.is_synced = True
-        for group, device in groups_of([spread]).items():
-            _take_first_ranks_scales(group, device)
+    for stash in (stash for stash in stashes if not stash.spread.is_synced):
+        stash.spread.is_synced = True
+        for group, device in stash.spread.groups.items():
+            _take_first_ranks_scales(stash.scalers, group, device)
     if not process.ddps:
         return []
     involved: dict[DistributedDataParallel, None] = {}
     for stash in stashes:
-        params = stash.model_weights()
-        for ddp, followed in listed(process.ddps.items()):
-            if not followed.weights.keys().isdisjoint(params):
-                involved[ddp] = None
-                if ddp not in stash.synced_ddps:
-                    stash.synced_ddps.add(ddp)
-                    _take_first_ranks_state(stash, ddp, stashes)
+        for ddp in wrappers_of(stash):
+            involved[ddp] = None
+            if ddp not in stash.synced_ddps:
+                stash.synced_ddps.add(ddp)
+                _take_first_ranks_state(stash, ddp, stashes)
     return list(involved)
 
 
 def left_unreduced(ddps: Sequence[DistributedDataParallel]) -> bool:
-    """Whether the pass ran under `no_sync`, which a wrapper records in its forward."""
-    return not all(ddp.require_forward_param_sync for ddp in ddps)
+    """Whether the pass ran under `no_sync`. torch's wrapper decides that in forward, and apex's now."""
+    return not all(getattr(ddp, "amp_reduces", ddp.require_forward_param_sync) for ddp in ddps)
+
+
+def wrappers_of(stash: Stash) -> list[DistributedDataParallel]:
+    params = stash.model_weights() if process.ddps else {}
+    return [ddp for ddp, known in listed(process.ddps.items()) if not known.weights.keys().isdisjoint(params)]
 
 
 def share_overflow(ddps: Sequence[DistributedDataParallel], scaler: LossScaler) -> None:
@@ -88,8 +108,8 @@ def stashes_with(params: Iterable[Tensor]) -> list[Stash]:
 
 def agree_on_skips(stashes: Sequence[Stash], device: torch.device) -> None:
     """After a reduction that came too late for `scale_loss`: all ranks follow the one that overflowed."""
-    scalers = getattr(process, "loss_scalers", [])
-    if not (stashes and any(scaler.dynamic for scaler in scalers)):
+    scalers = list({scaler: None for stash in stashes for scaler in stash.scalers})
+    if not any(scaler.dynamic for scaler in scalers):
         return
     own = [stash.skip_message is None for stash in stashes] + _pack(scalers)
     least = _least(own, device, None)
@@ -119,15 +139,16 @@ def _take_first_ranks_state(stash: Stash, ddp: DistributedDataParallel, in_pass:
         param: own[param] for param, by_all in zip(followed.weights, held_by_all, strict=True) if by_all
     }
     _take_weights(shared, ddp)
-    _take_first_ranks_scales(ddp.process_group, ddp.device)
+    _take_first_ranks_scales(stash.scalers, ddp.process_group, ddp.device)
     if none_local and first_has_state and not all_have_state:
         (unsharded,) = _least([len(shared) == sum(held)], ddp.device, ddp.process_group)
         if unsharded:
             _take_optimizer_state(stash.optimizer, ddp)
 
 
-def _take_first_ranks_scales(group: dist.ProcessGroup, device: torch.device) -> None:
-    scalers = getattr(process, "loss_scalers", [])
+def _take_first_ranks_scales(
+    scalers: list[LossScaler], group: dist.ProcessGroup, device: torch.device
+) -> None:
     scales = torch.tensor(_pack(scalers), dtype=torch.float64, device=device)
     dist.broadcast(scales, group=group, group_src=0)
     _unpack(scales.tolist(), scalers)
@@ -144,7 +165,6 @@ def _take_weights(weights: dict[Tensor, Master | None], ddp: DistributedDataPara
             param.data.copy_(values)  # the waiting backward pass would refuse a new version
             differed = True
     if differed:
-        cache.forget(weights)
         warn(
             "This rank's weights were not rank 0's in the first forward pass, and are now replaced by them. "
             "Load a checkpoint before wrapping the model in DistributedDataParallel, or on every rank."

@@ -11,7 +11,26 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from apex import _torch_private
+from apex._torch import modes
+from apex._torch.distributed import (
+    fsdp1_groups,
+    fsdp2_await_gradients,
+    fsdp2_groups,
+    fsdp2_has_replaced,
+    fsdp2_has_run,
+    fsdp2_reshard_before_state_dicts,
+    fsdp2_weights,
+    fsdp_held_gradients,
+    fsdp_reduces,
+    is_flattened,
+    is_fsdp1,
+    is_zero,
+    rebuild_buckets,
+    running_fsdp1,
+    shapes_replaced_by,
+)
+from apex._torch.modules import BatchNorm
+from apex._torch.tensors import is_dtensor
 from apex._tracing import never_compiled
 from apex.amp.levels import HALF_DTYPES, Properties
 from apex.amp.scaler import LossScaler
@@ -34,11 +53,11 @@ class Spread:
     is_synced = False  # the ranks have agreed on their loss scales
 
     def __init__(self, weights: Collection[Tensor], models: Iterable[nn.Module], partition: Partition | None):
-        modules = {module for model in models for module in model.modules()}
+        modules = {module: None for model in models for module in model.modules()}
         wrappers = [w for w in process.fsdp1_wrappers if w.module in modules]
-        self.fsdp1 = list(filter(_torch_private.is_fsdp1, (*modules, *wrappers)))
-        self.fsdp2 = [group for module in modules for group in _torch_private.fsdp2_groups(module)]
-        self.dtensors = [weight for weight in weights if _torch_private.is_dtensor(weight)]
+        self.fsdp1 = list(filter(is_fsdp1, (*modules, *wrappers)))
+        self.fsdp2 = [group for module in modules for group in fsdp2_groups(module)]
+        self.dtensors = [weight for weight in weights if is_dtensor(weight)]
         if (self.fsdp1 or self.fsdp2) and _are_outdated(weights, modules, self.fsdp2):
             raise RuntimeError(_REPLACED)
         self.groups: Groups = {
@@ -46,27 +65,28 @@ class Spread:
             for weight in self.dtensors
             for group, _ in shards.mesh_groups(weight)
         }
-        self.groups |= {g: w.compute_device for w in self.fsdp1 for g in _torch_private.fsdp1_groups(w)}
+        self.groups |= {g: w.compute_device for w in self.fsdp1 for g in fsdp1_groups(w)}
         if partition is not None:
             self.groups[partition.zero.process_group] = partition.zero.join_device
 
     def holds_back(self) -> bool:
         """Whether FSDP keeps this pass's gradients, still scaled, for a later pass to reduce."""
-        return any(
-            not _torch_private.fsdp_reduces(unit) or _torch_private.fsdp_held_gradients(unit)
-            for unit in (*self.fsdp1, *self.fsdp2)
+        return bool(self.fsdp1 or self.fsdp2) and any(
+            not fsdp_reduces(unit) or fsdp_held_gradients(unit) for unit in (*self.fsdp1, *self.fsdp2)
         )
 
     def rescale_held(self, scale: float) -> None:
         """Bring the gradients that FSDP holds back to the scale of the pass that will add to them."""
         for unit in (*self.fsdp1, *self.fsdp2):
             if (earlier := _held_scales.get(unit, scale)) != scale:
-                for grad in _torch_private.fsdp_held_gradients(unit):
+                for grad in fsdp_held_gradients(unit):
                     grad.detach().mul_(scale / earlier)
             _held_scales[unit] = scale
 
     def lay_out_gradients(self) -> None:
         """A sum that tensor parallelism has left undone could overflow after the check."""
+        for group in self.fsdp2:
+            fsdp2_await_gradients(group)
         for weight in self.dtensors:
             if (grad := weight.grad) is not None:
                 weight.grad = shards.laid_out_like(grad, weight)
@@ -76,24 +96,23 @@ def _are_outdated(weights: Collection[Tensor], modules: Collection[nn.Module], f
     """During a pass FSDP has stand-ins in the modules, but its own weights can be told from the old ones."""
     held = {id(param) for module in modules for param in module.parameters(recurse=False)}
     strays = {weight for weight in weights if id(weight) not in held}
-    sharded = {weight for group in fsdp2 for weight in _torch_private.fsdp2_weights(group)}
+    sharded = {weight for group in fsdp2 for weight in fsdp2_weights(group)}
     return _were_replaced(strays, sharded.difference(weights)) or not any(
-        id(w) in held or _torch_private.is_dtensor(w) or _torch_private.is_flattened(w) for w in weights
+        id(w) in held or is_dtensor(w) or is_flattened(w) for w in weights
     )
 
 
 def _were_replaced(strays: Collection[Tensor], untrained: Iterable[Tensor]) -> bool:
     """Optimizers may hold weights of no model. Replaced ones have FSDP's mark, or left their shapes."""
-    own = (w for w in strays if not (nn.parameter.is_lazy(w) or _torch_private.is_dtensor(w)))
+    own = (w for w in strays if not (nn.parameter.is_lazy(w) or is_dtensor(w)))
     shapes = {weight.shape for weight in own}
-    replaced = (_torch_private.shapes_replaced_by(weight) for weight in untrained if weight.requires_grad)
-    return any(map(_torch_private.fsdp2_has_replaced, strays)) or any(s and s <= shapes for s in replaced)
+    replaced = (shapes_replaced_by(weight) for weight in untrained if weight.requires_grad)
+    return any(map(fsdp2_has_replaced, strays)) or any(s and s <= shapes for s in replaced)
 
 
 def groups_of(spreads: Iterable[Spread]) -> Groups:
-    """In an order that all ranks share."""
-    groups = (entry for spread in spreads for entry in spread.groups.items())
-    return dict(sorted(groups, key=lambda entry: entry[0].group_name))
+    """In the order of the weights and of their meshes' dimensions, which all ranks share. Names give none."""
+    return {group: device for spread in spreads for group, device in spread.groups.items()}
 
 
 def share_overflow(groups: Groups, scaler: LossScaler) -> None:
@@ -103,10 +122,8 @@ def share_overflow(groups: Groups, scaler: LossScaler) -> None:
             dist.all_reduce(flag, dist.ReduceOp.MAX, group)
 
 
-@_torch_private.constant_under_dynamo
 def note_running_fsdp1(cast_model_type: torch.dtype | None) -> None:
-    """A wrapper that came after `initialize` shows itself only when it calls the model."""
-    for wrapper in _torch_private.running_fsdp1():
+    for wrapper in running_fsdp1():
         _check_fsdp1(cast_model_type)
         process.fsdp1_wrappers.add(wrapper)
 
@@ -123,14 +140,14 @@ def check_model(model: nn.Module, properties: Properties, kept: Collection[nn.Mo
     """For one that `initialize` is about to prepare."""
     if properties.cast_model_type not in HALF_DTYPES:
         return
-    if any(map(_torch_private.is_flattened, model.parameters())):
+    if any(map(is_flattened, model.parameters())):
         _check_fsdp1(properties.cast_model_type)
-    if any(map(_torch_private.fsdp2_has_run, _fsdp2_groups_in(model))):
+    if any(map(fsdp2_has_run, _fsdp2_groups_in(model))):
         raise RuntimeError(
             "FSDP2 has run this model, and keeps the dtypes that it saw. Call amp.initialize after "
             "fully_shard and before the first forward pass."
         )
-    if any(_torch_private.is_dtensor(param) and param.is_meta for param in model.parameters()):
+    if any(is_dtensor(param) and param.is_meta for param in model.parameters()):
         raise RuntimeError(
             "The sharded weights are on the meta device, so there is nothing to make masters from. Call "
             "model.to_empty(), and initialise or load the weights, before amp.initialize."
@@ -138,7 +155,7 @@ def check_model(model: nn.Module, properties: Properties, kept: Collection[nn.Mo
     exempt = {param for module in kept for param in module.parameters()}
     wide = exempt | _batch_norm_weights(model, properties)
     for group in _fsdp2_groups_in(model):
-        trained = {weight for weight in _torch_private.fsdp2_weights(group) if weight.requires_grad}
+        trained = {weight for weight in fsdp2_weights(group) if weight.requires_grad}
         if trained - wide and (stuck := trained & exempt):
             name = next(name for name, param in model.named_parameters() if param in stuck)
             raise RuntimeError(
@@ -148,7 +165,7 @@ def check_model(model: nn.Module, properties: Properties, kept: Collection[nn.Mo
 
 
 def refuse_export(model: nn.Module) -> None:
-    if _fsdp2_groups_in(model) or any(map(_torch_private.is_flattened, model.parameters())):
+    if _fsdp2_groups_in(model) or any(map(is_flattened, model.parameters())):
         raise RuntimeError(
             "A model that FSDP has sharded cannot be exported. Gather its weights on all ranks with "
             "get_model_state_dict(model, options=StateDictOptions(full_state_dict=True)), load them into a "
@@ -157,29 +174,20 @@ def refuse_export(model: nn.Module) -> None:
 
 
 def _batch_norm_weights(model: nn.Module, properties: Properties) -> set[Tensor]:
-    norms = (module for module in model.modules() if isinstance(module, _torch_private.BatchNorm))
+    norms = (module for module in model.modules() if isinstance(module, BatchNorm))
     return {param for norm in norms for param in norm.parameters() if properties.keep_batchnorm_fp32}
 
 
-def prepare_cast(model: nn.Module, properties: Properties, exempt: set[Tensor]) -> set[Tensor]:
-    """Returns the batch norms' weights that have to be cast: FSDP2 wants one dtype for what it reduces.
-
-    Frozen weights count, since they may be trained later. A group that trains a kept weight is float32.
-    """
-    norms, cast = _batch_norm_weights(model, properties), set()
+def prepare_cast(model: nn.Module) -> None:
     for group in _fsdp2_groups_in(model):
-        weights = {weight for weight in _torch_private.fsdp2_weights(group) if weight.is_floating_point()}
-        if weights - exempt - norms and not any(weight.requires_grad for weight in weights & exempt):
-            cast |= weights & norms
-        _torch_private.fsdp2_reshard_before_state_dicts(group)  # ahead of our hooks, which know the shards
-    if _torch_private.fsdp2_groups(model):  # whose own hook gathers its weights before our forward runs
+        fsdp2_reshard_before_state_dicts(group)  # ahead of our hooks, which know the shards
+    if fsdp2_groups(model):  # whose own hook gathers its weights before our forward runs
         model.register_forward_pre_hook(_show_edits, prepend=True)
-    return cast
 
 
 @never_compiled
 def _show_edits(model: nn.Module, _: Any) -> None:
-    show_edits(getattr(vars(model).get("_amp_forward"), "masters", ()))
+    show_edits(getattr(vars(model).get("_amp_link"), "masters", ()))
 
 
 def check_order(optimizers: Iterable[Any], models: Iterable[nn.Module]) -> None:
@@ -191,7 +199,7 @@ def check_order(optimizers: Iterable[Any], models: Iterable[nn.Module]) -> None:
 
 def check_optimizer(optimizer: Any, properties: Properties) -> None:
     is_untouched = properties.loss_scale == 1.0 and properties.cast_model_type not in HALF_DTYPES
-    if _torch_private.is_zero(optimizer) and not (is_untouched or _inner_of(optimizer)):
+    if is_zero(optimizer) and not (is_untouched or _inner_of(optimizer)):
         raise RuntimeError(
             "ZeroRedundancyOptimizer with overlap_with_ddp=True steps during the backward pass, where "
             "gradients are scaled and masters unknown. Leave that option out, or use opt_level O4."
@@ -206,9 +214,9 @@ def _inner_of(zero: Any) -> Any:
 
 def stepping_optimizer(zero: Any) -> Any:
     """Of ZeRO, the inner one, which amp takes over: a skipped step then still has ZeRO's broadcasts."""
-    if not (_torch_private.is_zero(zero) and (inner := _inner_of(zero))):
+    if not (is_zero(zero) and (inner := _inner_of(zero))):
         return zero
-    _torch_private.rebuild_buckets(zero)
+    rebuild_buckets(zero)
     if "zero_grad" not in vars(zero):
         set_partition(inner, zero)
         inner.register_state_dict_post_hook(save_masters)
@@ -219,7 +227,7 @@ def stepping_optimizer(zero: Any) -> Any:
 
 def _take_loaded_state(zero: Any) -> None:
     if (stash := vars(_inner_of(zero)).get("_amp_stash")) is not None:
-        with _torch_private.without_function_modes():
+        with modes.without_function_modes():
             stash.adopt(is_first=True)
 
 
@@ -229,4 +237,4 @@ def _zero_all_grads(zero: Any, set_to_none: bool = True) -> None:
 
 
 def _fsdp2_groups_in(model: nn.Module) -> list[Any]:
-    return [group for module in model.modules() for group in _torch_private.fsdp2_groups(module)]
+    return [group for module in model.modules() for group in fsdp2_groups(module)]

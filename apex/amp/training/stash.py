@@ -3,28 +3,23 @@
 from __future__ import annotations
 
 import functools
-import threading
 import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
-from apex import kernels
-from apex._torch_private import local_shard
 from apex._tracing import is_capturing_graph
 from apex.amp.levels import HALF_DTYPES, Properties
-from apex.amp.model import O2StateDictHook, masters_in, own_tensors, state_dict_hook
+from apex.amp.model.state_dicts import O2StateDictHook, masters_in, own_tensors
+from apex.amp.model.weights import cast_model, release_masters
 from apex.amp.scaler import LossScaler
-from apex.amp.state import listed, maybe_print, process, warn_once
-from apex.amp.training import model_grads
-from apex.amp.training.sharding import Spread, groups_of, share_overflow
-from apex.amp.training.statistics import RunningStatistics
-from apex.amp.training.unscale import ScaledPass, note_overflow
-from apex.optimizers.base import FusedOptimizer
-from apex.optimizers.masters import Master
+from apex.amp.state import listed, maybe_print, process
+from apex.amp.training.buffers import RunningBuffers
+from apex.amp.training.sharding import Spread, share_overflow
+from apex.amp.training.unscale import ScaledPass, note_overflow, void
+from apex.optimizers.masters import Master, follow_ties, spend
 from apex.optimizers.partition import partition_of
 from apex.optimizers.watching import master_of, replace_by_master
 
@@ -32,34 +27,41 @@ from apex.optimizers.watching import master_of, replace_by_master
 class Stash:
     """Its methods expect torch's function modes and subclass overrides to be off."""
 
-    def __init__(self, optimizer: Optimizer, properties: Properties) -> None:
-        self.optimizer = optimizer
-        self.properties = properties
-        self.partition = partition_of(optimizer)
-        self.open_pass: ScaledPass | None = None
-        self.has_gradients = False  # from a `scale_loss` since the last step
-        self.thread_id = 0  # of that `scale_loss`
-        self.is_replayed = False  # they come from a CUDA graph, which writes them again in each replay
+    open_pass: ScaledPass | None = None
+    has_gradients = False  # from a `scale_loss` since the last step
+    is_replayed = False  # they come from a CUDA graph, which writes them again in each replay
+    skip_message: str | None = None
+    is_defused = False  # the step that overflowed has been left out in another way
+    holds_unreduced = False  # gradients of passes under DDP's `no_sync`
+    unreduced_by: LossScaler | None = None  # their scaler, while it is owed an overflow check
+    always_carries = False
+    strangers: Stash | None = None  # for the weights that its passes reach, and that amp was not given
+    is_current = lazy_init_called = True  # the first until `reset`
+
+    def __init__(self, optimizer: Any, properties: Properties, scalers: list[LossScaler]) -> None:
+        self.optimizer, self.properties, self.scalers = optimizer, properties, scalers
+        self.partition, self.number = partition_of(optimizer), process.revision
         self.captured_grads: list[Tensor] = []  # a graph may write to them for as long as it lives
-        self.skip_message: str | None = None
-        self.is_defused = False  # the gradients that overflowed have been cleared
-        self.holds_unreduced = False  # gradients of passes under DDP's `no_sync`
-        self.unreduced_by: LossScaler | None = None  # their scaler, while it is owed an overflow check
         self.synced_ddps: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self.replaced_methods: dict[str, Any] = {}
-        self.lazy_init_called = True
+        self.models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self.buffers = RunningBuffers(())
         self._weight_ids: list[int] = []
         self._split: tuple[list[Tensor], list[Master]] = [], []
+        self._addresses: list[int] = []
+        self._came_in_16_bits = {id(weight) for weight in self.weights() if weight.dtype in HALF_DTYPES}
+        self._considered: set[int] = set()  # trained weights that stay float32
+
+    def meet_models(self) -> None:
         self.adopt(is_first=True)
         own = {id(param) for param in self.model_weights()}
-        self.models = weakref.WeakSet(
-            m for m in listed(process.models) if any(id(p) in own for p in m.parameters())
-        )
-        self.statistics = RunningStatistics(self.models if properties.loss_scale == "dynamic" else ())
+        self.models.update(m for m in listed(process.models) if any(id(p) in own for p in m.parameters()))
+        self.buffers = RunningBuffers(self.models if self.properties.loss_scale == "dynamic" else ())
 
     @functools.cached_property
     def spread(self) -> Spread:
-        return Spread(self.model_weights(), self.models, self.partition)
+        in_order = sorted(self.models, key=lambda model: vars(model)["_amp_link"].model.number)
+        return Spread(self.model_weights(), in_order, self.partition)
 
     def weights(self) -> list[Tensor]:
         if self.partition is not None:
@@ -84,25 +86,73 @@ class Stash:
         plain, masters = self.split()
         return {**dict.fromkeys(plain), **{master.param: master for master in masters}}
 
+    def _needs_master(self, weight: Tensor) -> bool:
+        """At O1 too, if the script has cast one of its weights since."""
+        has_masters = self.properties.master_weights
+        is_cast = has_masters or (has_masters is None and id(weight) not in self._came_in_16_bits)
+        return weight.dtype in HALF_DTYPES and weight.requires_grad and is_cast
+
     def adopt(self, is_first: bool = False) -> None:
         """Put a master in the place of each trainable 16-bit weight: at the start, and as more turn up."""
-        if not self.properties.master_weights or not (is_first or any(map(_needs_master, self.split()[0]))):
+        plain, masters = self.split()
+        halves = [weight for weight in plain if weight.dtype in HALF_DTYPES and weight.grad_dtype is not None]
+        if not (any(map(self._needs_master, halves)) or (is_first and self.properties.master_weights)):
             return
-        in_models = [master for model in listed(process.models) for master in masters_in(model)]
-        known = {id(t): m for m in (*in_models, *self.masters) for t in (m.param, m.weight)}
-        made = []
+        models = listed(process.models)
+        known = {
+            id(t): m
+            for m in (*(m for model in models for m in masters_in(model)), *masters)
+            for t in (m.param, m.weight)
+        }
+        made = {}
         for group in self.optimizer.param_groups:
             for index, param in enumerate(group["params"]):
-                master = known.get(id(param))
-                if master is None and _needs_master(param):
-                    made.append(master := known.setdefault(id(param), Master(param, param)))
-                if master is not None and (param.requires_grad or master.is_bound):
+                if id(param) not in known and self._needs_master(param):
+                    made[param] = known[id(param)] = Master(param, param)
+                if (master := known.get(id(param))) is not None and (param.requires_grad or master.is_bound):
                     replace_by_master(self.optimizer, group["params"], index, master)
+                    if not master.shares_grad:
+                        master.shares_grad, master.param.grad_dtype = True, None
+        for module in (module for model in models for module in model.modules()) if made else ():
+            if own := {t: made[t] for _, t in own_tensors(module) if t in made}:
+                O2StateDictHook.of(module).masters.update(own)
         if self.partition is not None:
-            made += self.partition.follow_masters(self.optimizer)
-        self._weight_ids = []
+            self._share_out(models, known)
+        self._weight_ids, process.revision = [], process.revision + 1
         self.split()  # which keeps the new masters alive
-        _tell_models(made)
+
+    def _share_out(self, models: list[nn.Module], known: dict[int, Master]) -> None:
+        """Under ZeRO, another rank's weight has no master here, but a float32 gradient all the same."""
+        assert self.partition is not None
+        self.partition.follow_masters(self.optimizer)
+        others = list(filter(self._needs_master, self.partition.others(self.optimizer)))
+        for weight in others:
+            weight.grad_dtype = None
+        for model in models:
+            release_masters(model, {known[id(w)] for w in others if id(w) in known}, widen=False)
+
+    def cast_newcomers(self) -> None:
+        """Make the weights 16-bit that have begun to be trained, where no graph is waiting for them."""
+        if not (self.properties.master_weights and self.properties.cast_model_type in HALF_DTYPES):
+            return
+        new = {w for w in self.split()[0] if w.requires_grad and id(w) not in self._considered}
+        self._considered.update(map(id, new))
+        # DDP and FSDP keep the dtypes that they saw.
+        new.difference_update(*(known.weights for known in process.ddps.values()), self.spread.dtensors)
+        if new and self.partition is None:
+            for model in listed(process.models):
+                if vars(model)["_amp_link"].model.properties == self.properties and not new.isdisjoint(
+                    model.parameters()
+                ):
+                    cast_model(model, self.properties, new)
+                    self.models.add(model)
+            self.adopt(is_first=True)
+
+    def follow_ties(self) -> None:
+        masters = self.masters
+        if not self.spread.dtensors and (now := [m.param.data_ptr() for m in masters]) != self._addresses:
+            self._addresses = now
+            follow_ties(masters)
 
     def begin(self, scaler: LossScaler, taken: set[int]) -> bool:
         """Get ready for a backward pass. `taken` has the ids of weights that other optimizers bring to it.
@@ -112,49 +162,42 @@ class Stash:
         self._drop_cleared_pass()
         if self.open_pass is not None and self.open_pass.scale != scaler.loss_scale():
             self.finish_open_pass()
-        if self.open_pass is not None:
-            return False
-        if self.is_defused:
-            self._warn_of_unskipped_update()
-            self.report_skip()
-        self.adopt()
-        plain, masters = self.split()
-        if taken:
-            plain = [param for param in plain if id(param) not in taken]
-            masters = [master for master in masters if id(master.weight) not in taken]
+        is_new = self.open_pass is None
+        if is_new:
+            self.adopt()
+            plain, masters = self.split()
+            if self.is_defused or (self.skip_message and all(p.grad is None for p in self.model_weights())):
+                self.report_skip()
+            if taken:
+                plain = [param for param in plain if id(param) not in taken]
+                masters = [master for master in masters if id(master.weight) not in taken]
+            if is_capturing_graph():
+                self.captured_grads += [p.grad for p in self.model_weights() if p.grad is not None]
+            # FSDP1 adds to gradients of its own, of which these are views.
+            carry = self.always_carries or self.holds_unreduced or bool(self.spread.fsdp1)
+            self.open_pass = ScaledPass(plain, masters, scaler, carry)
         taken.update(self._weight_ids)
-        if is_capturing_graph():
-            self.captured_grads += [param.grad for param in self.model_weights() if param.grad is not None]
-        model_grads.follow_edits(masters, self)
-        model_grads.warn_of_lost(masters, self)
-        if self.partition is not None:
-            self.partition.follow_model()
-        # FSDP1 adds to gradients of its own, of which these are views. One overflow must count just once.
-        is_flat = bool(self.spread.fsdp1)
-        for param in plain if is_flat and self.skip_message is not None else ():
-            if param.grad is not None:
-                param.grad.zero_()
-        self.open_pass = ScaledPass(plain, masters, scaler, carry=self.holds_unreduced or is_flat)
-        return True
+        return is_new
 
     def _drop_cleared_pass(self) -> None:
         if self.open_pass is not None and self.open_pass.was_cleared():
-            self.open_pass = None
-            self.drop_master_grads()
+            self.drop_pass()
 
-    def unscale(self) -> None:
+    def drop_pass(self) -> None:
         if self.open_pass is not None:
-            finished, self.open_pass = self.open_pass, None
-            self.has_gradients, self.is_replayed = True, is_capturing_graph()
-            self.thread_id = threading.get_ident()
-            self.spread.lay_out_gradients()
-            finished.finish(defer=isinstance(self.optimizer, FusedOptimizer) and not self.is_replayed)
+            self.open_pass.close()
+        self.open_pass = self.unreduced_by = None
+        self.has_gradients = self.holds_unreduced = False
 
-    def make_master_grads(self) -> None:
-        """Those that were left for a fused step, unless that is another thread's business."""
-        if self.has_gradients and self.thread_id == threading.get_ident():
-            for master in self.masters:
-                master.weight.grad  # noqa: B018
+    def unscale(self) -> bool:
+        """Returns whether the pass has reached any of its weights."""
+        finished, self.open_pass = self.open_pass, None
+        if finished is None:
+            return False
+        self.spread.lay_out_gradients()
+        is_reached = finished.finish()
+        self.has_gradients, self.is_replayed = self.has_gradients or is_reached, is_capturing_graph()
+        return is_reached
 
     def finish_open_pass(self) -> None:
         """End a pass whose unscaling was delayed and never asked for."""
@@ -162,7 +205,7 @@ class Stash:
             scaler = self.open_pass.scaler
             scaler.clear_overflow_state()
             self.unscale()
-            self._skip_on_overflow(scaler)
+            self.judge(scaler)
 
     def settle(self) -> None:
         """Before a step: do the unscaling and the overflow check that are still owed."""
@@ -171,36 +214,23 @@ class Stash:
         if (scaler := self.unreduced_by) is not None:
             self.unreduced_by = None
             scaler.clear_overflow_state()
-            note_overflow([weight.grad for weight in self.weights() if weight.grad is not None], scaler)
-            self._skip_on_overflow(scaler)
+            note_overflow([p.grad for p in self.model_weights() if p.grad is not None], scaler)
+            self.judge(scaler)
 
-    def _skip_on_overflow(self, scaler: LossScaler) -> None:
-        share_overflow(groups_of([self.spread]), scaler)
+    def judge(self, scaler: LossScaler) -> None:
+        share_overflow(self.spread.groups, scaler)
         self.follow_verdict(scaler, scaler.update_scale())
 
     def follow_verdict(self, scaler: LossScaler, overflowed: bool) -> None:
         if not overflowed:
-            return self.statistics.save()
-        self.statistics.repair()
-        if self.skip_message is not None:  # no step has come since the last overflow
-            self._warn_of_unskipped_update()
+            return self.buffers.save()
+        self.buffers.repair()
         self.arm_skip(scaler)
 
-    def _warn_of_unskipped_update(self) -> None:
-        if (
-            not kernels.max_norms([local_shard(w) for w in self.weights() if w.is_floating_point()])
-            .isfinite()
-            .all()
-        ):
-            warn_once(
-                self,
-                "The weights were updated with gradients that had overflowed, and are now inf or NaN. amp "
-                "can skip only optimizer.step(), so update the weights there.",
-            )
-
     def arm_skip(self, scaler: LossScaler) -> None:
-        scalers = getattr(process, "loss_scalers", [])
-        loss_id = scalers.index(scaler) if scaler in scalers else 0
+        """The gradients become zeros, for any update that is not `step`."""
+        void([param.grad for param in self.model_weights() if param.grad is not None])
+        loss_id = self.scalers.index(scaler) if scaler in self.scalers else 0
         self.skip_message = (
             f"Gradient overflow.  Skipping step, loss scaler {loss_id} reducing loss scale to "
             f"{scaler.loss_scale()}"
@@ -211,15 +241,18 @@ class Stash:
             maybe_print(self.skip_message)
         self.skip_message, self.is_defused = None, False
 
-    def drop_master_grads(self) -> None:
+    def spend_gradients(self) -> None:
+        """Scripts for O2 count on the step to clear the masters' gradients."""
         self.has_gradients = self.holds_unreduced = False
-        if masters := self.masters:
+        plain, masters = self.split()
+        if masters and len(process.optimizers) > 1:
             others = (o._amp_stash for o in listed(process.optimizers) if o is not self.optimizer)
             if shared := {master for other in others if other.has_gradients for master in other.masters}:
                 masters = [master for master in masters if master not in shared]
-            model_grads.release(masters)
-            for master in masters:
-                master.drop_grad()
+        borrowed = [weight for weight in plain if weight.grad_dtype is None] if self.partition else []
+        for param in [master.param for master in masters] + borrowed:
+            if (grad := param.grad) is not None:
+                spend(grad)
 
     # The names that programs written for NVIDIA's apex read.
 
@@ -274,18 +307,3 @@ def wrapped_optimizers(optimizer: Any) -> Iterator[Any]:
         yield optimizer
         inner = getattr(optimizer, "optim", None) or getattr(optimizer, "optimizer", None)
         optimizer = None if inner is optimizer else inner
-
-
-def _needs_master(weight: Tensor) -> bool:
-    return weight.dtype in HALF_DTYPES and weight.requires_grad
-
-
-def _tell_models(masters: list[Master]) -> None:
-    by_param = {master.param: master for master in masters}
-    for model in listed(process.models) if masters else ():
-        for module in model.modules():
-            if own := {t: by_param[t] for _, t in own_tensors(module) if t in by_param}:
-                hook = state_dict_hook(module) or O2StateDictHook()  # the layer may be new too
-                hook.masters = {t: m for t, m in (hook.masters | own).items() if not m.is_borrowed}
-                hook.attach(module)
-        vars(model)["_amp_forward"].masters = masters_in(model)

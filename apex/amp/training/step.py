@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-import sys
 from collections.abc import Callable, Iterator
 from types import MethodType
 from typing import Any
@@ -13,27 +12,31 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from apex import _torch_private
-from apex._torch_private import without_function_modes
+from apex._torch import modes
+from apex._torch.modules import SCHEDULER_MARK, mark_step_called, register_first_post_hook, step_hooks
+from apex._torch.tensors import local_shard
 from apex._tracing import is_capturing_graph, never_compiled
-from apex.amp.casting import cache, placement
-from apex.amp.casting.policy import is_in_foreign_step
+from apex.amp.casting import cache, scope
 from apex.amp.levels import Properties
 from apex.amp.scaler import LossScaler
-from apex.amp.state import listed, process, thread
-from apex.amp.training import model_grads
-from apex.amp.training.stash import Stash, find_stash
+from apex.amp.state import process
+from apex.amp.training import bystanders
+from apex.amp.training.bystanders import closure_in, with_closure
+from apex.amp.training.stash import Stash
+from apex.amp.training.unscale import zero
 from apex.optimizers import watching
 from apex.optimizers.base import FusedOptimizer
-from apex.optimizers.masters import follow_model, show_edits, write_to_model
+from apex.optimizers.masters import follow_model, is_spent, show_edits, stored_grad, write_to_model
 from apex.optimizers.partition import load_masters
 
 _CLOSURE_RETRIES = 40  # enough halvings to reach the floor from any scale
 
 
-def attach(optimizer: Optimizer, properties: Properties) -> Stash:
-    with without_function_modes():
-        stash = Stash(optimizer, properties)
+def attach(optimizer: Optimizer, properties: Properties, scalers: list[LossScaler]) -> Stash:
+    with modes.without_function_modes():
+        stash = Stash(optimizer, properties, scalers)
+        stash.meet_models()
+    bystanders.watch_steps()
     attributes, kind = vars(optimizer), type(optimizer)
     others = [
         name for name in dir(kind) if "step" in name and name[0] != "_" and not hasattr(Optimizer, name)
@@ -42,7 +45,7 @@ def attach(optimizer: Optimizer, properties: Properties) -> Stash:
     for name, function in (methods | _METHODS).items():
         stash.replaced_methods[name] = attributes.get(name)
         attributes[name] = MethodType(function, optimizer)
-    if hasattr(stash.replaced_methods["step"], _torch_private.SCHEDULER_MARK):
+    if hasattr(stash.replaced_methods["step"], SCHEDULER_MARK):
         attributes["step"] = MethodType(_step_known_to_schedulers, optimizer)
     attributes["_amp_stash"] = stash
     with process.lock:
@@ -65,7 +68,7 @@ def _original(optimizer: Any, name: str) -> Callable[..., Any]:
     stash = vars(optimizer).get("_amp_stash")
     earlier = stash and stash.replaced_methods[name]
     # A scheduler's wrapper adds nothing that `step` lacks, and after a `reset` it may lead back to `step`.
-    if earlier is None or hasattr(earlier, _torch_private.SCHEDULER_MARK):
+    if earlier is None or hasattr(earlier, SCHEDULER_MARK):
         return getattr(type(optimizer), name).__get__(optimizer)
     return earlier
 
@@ -78,35 +81,44 @@ class _ClosureOverflow(Exception):
 @never_compiled
 def step(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
     original = _original(optimizer, "step")
-    _torch_private.mark_step_called(optimizer)
+    mark_step_called(optimizer)
     if (stash := vars(optimizer).get("_amp_stash")) is None:
         return original(*args, **kwargs)
-    with placement.lifted() as mode:
-        closure = _closure_in(args, kwargs)
+    earlier = scope.outside()
+    try:
+        closure = closure_in(args, kwargs)
         _settle(stash, needs_gradients=closure is None)
         if closure is not None:
-            closure = _Closure(closure, stash, mode)
-            args, kwargs = _with_closure(closure, args, kwargs)
-        try:
-            if stash.skip_message is not None:
-                result = closure and closure.evaluate()
-                if closure is not None:  # the step may be what clears the gradients
-                    optimizer.zero_grad()
-            else:
-                with _stepping(optimizer, stash):
-                    result = original(*args, **kwargs)
-        except _ClosureOverflow as overflow:
-            result = overflow.loss
-        finally:
-            _expire_copies(optimizer)
-            cache.end_step()
-        stash.report_skip()
-        if is_capturing_graph() or not stash.is_replayed:
-            with without_function_modes():
-                stash.drop_master_grads()
-        for model in stash.models:  # which a compiled model cannot do when it is called
-            show_edits(getattr(vars(model).get("_amp_forward"), "masters", ()))
+            closure = _Closure(closure, stash, earlier.mode)
+            args, kwargs = with_closure(closure, args, kwargs)
+        if stash.skip_message is not None:
+            result = closure and closure.evaluate()
+            if closure is not None:  # the step may be what clears the gradients
+                optimizer.zero_grad()
+        elif stash.masters:
+            with _stepping(optimizer, stash):
+                result = original(*args, **kwargs)
+        else:
+            result = original(*args, **kwargs)
+    except _ClosureOverflow as overflow:
+        result = overflow.loss
+    finally:
+        cache.end_step()
+        scope.leave(earlier)
+    _end_step(stash)
     return result
+
+
+@never_compiled
+def _end_step(stash: Stash) -> None:
+    stash.report_skip()
+    with modes.without_function_modes():
+        if is_capturing_graph() or not stash.is_replayed:
+            stash.spend_gradients()
+        if not is_capturing_graph():
+            stash.cast_newcomers()
+    for model in stash.models:  # which a compiled model cannot do when it is called
+        show_edits(getattr(vars(model).get("_amp_link"), "masters", ()))
 
 
 @contextlib.contextmanager
@@ -120,26 +132,14 @@ def _stepping(optimizer: Optimizer, stash: Stash) -> Iterator[None]:
             if from_hook:
                 _settle(stash, needs_gradients=False)
             if not is_ours:
-                body.enter_context(watching.stepping(stash.masters))
+                body.enter_context(watching.stepping(stash.masters, optimizer))
 
-        if _torch_private.runs_step_hooks(optimizer) and stash.masters:
+        if not bystanders.OWN_HOOKS.issuperset(step_hooks(optimizer)):
             hooks.enter_context(optimizer.register_step_pre_hook(start))
-            hooks.enter_context(_torch_private.register_first_post_hook(optimizer, lambda *_: body.close()))
+            hooks.enter_context(register_first_post_hook(optimizer, lambda *_: body.close()))
         else:
             start()
         yield
-
-
-def _closure_in(args: Any, kwargs: Any) -> Any:
-    return args[0] if args and callable(args[0]) else kwargs.get("closure")
-
-
-def _with_closure(closure: Callable[[], Any], args: Any, kwargs: Any) -> tuple[Any, Any]:
-    return (
-        ((closure, *args[1:]), kwargs)
-        if args and callable(args[0])
-        else (args, {**kwargs, "closure": closure})
-    )
 
 
 @functools.wraps(step)
@@ -147,60 +147,55 @@ def _step_known_to_schedulers(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
     return step(optimizer, *args, **kwargs)
 
 
-setattr(_step_known_to_schedulers, _torch_private.SCHEDULER_MARK, True)
+setattr(_step_known_to_schedulers, SCHEDULER_MARK, True)
 
 
 def _other_step(name: str, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
     """One part of a step, as in sharpness-aware training. It must run, so an overflow gives it zeros."""
     if (stash := vars(optimizer).get("_amp_stash")) is not None:
         _settle(stash, needs_gradients=False)
-        if stash.skip_message is not None:
-            stash.is_defused = True
-            with without_function_modes():
-                _zero([weight.grad for weight in stash.weights()])
-    earlier, thread.step_frame = thread.step_frame, sys._getframe()
-    try:
-        if (closure := _closure_in(args, kwargs)) is not None:
-            args, kwargs = _with_closure(functools.partial(_with_casts, closure), args, kwargs)
+        stash.is_defused = stash.skip_message is not None
+    with scope.unhindered() as mode:
+        if (closure := closure_in(args, kwargs)) is not None:
+            args, kwargs = with_closure(functools.partial(_with_casts, mode, closure), args, kwargs)
         return _original(optimizer, name)(*args, **kwargs)
-    finally:
-        thread.step_frame = earlier
 
 
-def _zero(grads: list[Any]) -> None:
-    if grads := [grad.detach() if grad.requires_grad else grad for grad in grads if grad is not None]:
-        torch._foreach_zero_(grads)
+def _with_casts(mode: Any, closure: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with scope.unhindered(mode):
+        return closure(*args, **kwargs)
 
 
 def _settle(stash: Stash, needs_gradients: bool) -> None:
-    with without_function_modes():
+    with modes.without_function_modes():
         stash.settle()
-        masters = stash.masters
-        model_grads.follow_edits(masters, stash)
-        has_gradients = stash.has_gradients or any(master.has_grad for master in masters)
-        if needs_gradients and not has_gradients and model_grads.any_unseen(masters):
-            raise RuntimeError(
-                "The model has gradients that never reached this optimizer's master weights, so the step "
-                "would learn nothing. Replace loss.backward() with\n"
-                "    with amp.scale_loss(loss, optimizer) as scaled_loss:\n"
-                "        scaled_loss.backward()\n"
-                "and pass scale_loss every optimizer that is to step."
-            )
+        stash.follow_ties()
+        if needs_gradients and not stash.has_gradients and stash.properties.loss_scale != 1.0:
+            grads = [grad for m in stash.masters if (grad := m.param.grad) is not None and not is_spent(grad)]
+            if stash.properties.master_weights and any(_is_from_plain_backward(grad) for grad in grads):
+                raise RuntimeError(
+                    "The model's gradients come from a backward pass without loss scaling, in which the "
+                    "small ones were lost. Replace loss.backward() with\n"
+                    "    with amp.scale_loss(loss, optimizer) as scaled_loss:\n"
+                    "        scaled_loss.backward()"
+                )
+
+
+def _is_from_plain_backward(grad: torch.Tensor) -> bool:
+    is_assigned = grad.dtype is torch.float32 and not hasattr(grad, "_amp_spent")
+    return not is_assigned and bool(local_shard(grad).to_dense().any())
 
 
 class _Closure:
     """Runs the user's closure with the casts back on, on the weights that the optimizer is trying."""
 
-    def __init__(self, closure: Callable[[], Any], stash: Stash, mode: placement.CastingMode | None) -> None:
+    def __init__(self, closure: Callable[[], Any], stash: Stash, mode: Any) -> None:
         self.closure, self.stash, self.mode = closure, stash, mode
         self.has_moved = stash.has_gradients  # with which the optimizer may move before the first call
 
     def evaluate(self) -> Any:
-        cache.clear_cache()
-        with watching.paused(self.stash.masters), placement.lifted():
-            if self.mode is not None:
-                placement.install(self.mode)
-            loss = self.closure()
+        with watching.paused(self.stash.masters):
+            loss = _with_casts(self.mode, self.closure)
         _settle(self.stash, needs_gradients=True)
         return loss
 
@@ -219,72 +214,35 @@ class _Closure:
         return loss
 
 
-def _expire_copies(optimizer: Optimizer) -> None:
-    """An optimizer's native code may bump no version counter, and a CUDA graph's replays never do."""
-    weights = (weight for group in optimizer.param_groups for weight in group["params"])
-    if is_capturing_graph():  # a step hook may write to any weight
-        cache.exclude(
-            [*weights, *(param for model in listed(process.models) for param in model.parameters())]
-        )
-    elif find_stash(optimizer) is None:
-        cache.forget(weights)
-
-
-def before_any_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
-    """A global hook. An optimizer that amp was not given steps without casts too, but for its closure."""
-    if torch.compiler.is_dynamo_compiling() or placement.installed_mode() is None or is_in_foreign_step():
-        return None
-    thread.step_frame = sys._getframe(1)
-    if (closure := _closure_in(args[1:], kwargs)) is None:
-        return None
-    rest, kwargs = _with_closure(functools.partial(_with_casts, closure), args[1:], kwargs)
-    return (args[0], *rest), kwargs
-
-
-def _with_casts(closure: Callable[[], Any], *args: Any, **kwargs: Any) -> Any:
-    frame, thread.step_frame = thread.step_frame, None
-    try:
-        return closure(*args, **kwargs)
-    finally:
-        thread.step_frame = frame
-
-
-def after_any_step(optimizer: Optimizer, *_: Any) -> None:
-    if not torch.compiler.is_dynamo_compiling():
-        if thread.step_frame is sys._getframe(1):
-            thread.step_frame = None
-        with without_function_modes():
-            _expire_copies(optimizer)
-
-
 @never_compiled
 def zero_grad(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
     stash, original = optimizer._amp_stash, _original(optimizer, "zero_grad")
-    with placement.lifted(), _torch_private.without_subclass_overrides():
-        stash.open_pass = stash.unreduced_by = None
+    set_to_none = args[0] if args else kwargs.get("set_to_none", True)
+    with modes.without_function_modes():
+        keeps_replayed = stash.is_replayed and not set_to_none
+        stash.drop_pass()
         stash.is_defused = stash.skip_message is not None  # the script may be skipping this batch itself
-        masters, set_to_none = stash.masters, args[0] if args else kwargs.get("set_to_none", True)
-        if stash.has_gradients:
-            model_grads.release(masters)
-        if set_to_none or not stash.is_replayed:
-            stash.has_gradients = stash.holds_unreduced = stash.is_replayed = False
-            for master in masters:
-                master.drop_grad()
-        if set_to_none:
-            for master in masters:
-                master.param.grad = master.noted_grad = None
-            if masters and getattr(original, "__func__", None) is Optimizer.zero_grad:  # spare it the masters
-                for param in stash.split()[0]:
-                    param.grad = None
-                return None
-        else:
-            _zero([master.param.grad for master in masters])
-            model_grads.note_zeroed(masters)
+        stash.has_gradients = stash.is_replayed = keeps_replayed
+        plain, masters = stash.split()
+        if not set_to_none:
+            zero([grad for master in masters if (grad := master.param.grad) is not None])
+        for master in masters if set_to_none else ():
+            master.param.grad = None
+            stored_grad.__set__(master.weight, None)
+        if set_to_none and getattr(original, "__func__", None) is Optimizer.zero_grad:  # the same, sooner
+            for param in plain:
+                param.grad = None
+            return None
+    with scope.unhindered():
         return original(*args, **kwargs)
 
 
 def add_param_group(optimizer: Any, param_group: dict[str, Any]) -> None:
     _original(optimizer, "add_param_group")(param_group)
+    # A DDP wrapper is known only once it has run the model, so with ranks this waits for the step.
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        with modes.without_function_modes():
+            optimizer._amp_stash.cast_newcomers()
     _lazy_init(optimizer)
 
 
@@ -295,14 +253,14 @@ def load_state_dict(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _lazy_init(optimizer: Any) -> None:
-    with without_function_modes():
+    with modes.without_function_modes():
         optimizer._amp_stash.adopt()
         follow_model(optimizer._amp_stash.masters)
 
 
 def _prepare_amp_backward(optimizer: Any) -> None:
-    with without_function_modes():
-        optimizer._amp_stash.begin(process.loss_scalers[0], set())
+    with modes.without_function_modes():
+        optimizer._amp_stash.begin(optimizer._amp_stash.scalers[0], set())
 
 
 def _post_amp_backward(optimizer: Any, scaler: LossScaler) -> None:
@@ -310,7 +268,7 @@ def _post_amp_backward(optimizer: Any, scaler: LossScaler) -> None:
     if stash.open_pass is None:
         raise RuntimeError("Call _prepare_amp_backward() before the backward pass, or use amp.scale_loss.")
     stash.open_pass.scaler, stash.open_pass.scale = scaler, scaler.loss_scale()
-    with without_function_modes():
+    with modes.without_function_modes():
         stash.unscale()
 
 

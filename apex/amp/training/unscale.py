@@ -5,95 +5,120 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, float32
 
-from apex import _torch_private, kernels
+from apex import kernels
+from apex._torch.tensors import is_view, version
 from apex.amp.scaler import LossScaler
-from apex.amp.training import model_grads
-from apex.optimizers.masters import Master, follow_model
+from apex.amp.state import process, thread
+from apex.optimizers.masters import Master, is_spent, shared_grad, stored_grad
+
+_SMALLEST_CHUNK = 2048  # elements
 
 
 class ScaledPass:
     """From the first backward pass at one scale to the unscaling: several passes, with `delay_unscale`.
 
     Earlier gradients are set aside and added back at the end. With `carry` they are scaled and left in
-    place instead, for DDP to reduce them along with the new ones.
+    place instead, for DDP to reduce them along with the new ones. A 16-bit weight whose gradient is float32
+    between passes (it has no `grad_dtype`) gets a 16-bit one during them, as DDP and FSDP expect.
     """
 
-    def __init__(
-        self, plain: Sequence[Tensor], masters: Sequence[Master], scaler: LossScaler, carry: bool = False
-    ) -> None:
-        self.scaler, self.scale = scaler, float(scaler.loss_scale())
-        self.plain, self.masters = plain, masters
-        self.earlier_of_masters: dict[Master, Tensor] = {}
-        model_grads.release(masters)
-        follow_model(holders := [master for master in masters if master.has_grad])
-        earlier_grads = [(master, master.weight.grad) for master in holders]
+    def __init__(self, plain: Sequence[Tensor], masters: Sequence[Master], scaler: LossScaler, carry: bool):
+        self.scaler, self.scale, self.masters = scaler, float(scaler.loss_scale()), masters
+        self.plain = [param for param in plain if param.grad_dtype is not None]
+        self.widened = [master.param for master in masters] + [p for p in plain if p.grad_dtype is None]
+        self.earlier: dict[int, Tensor] = {}
+        self.views: dict[int, Tensor] = {}  # of a DDP bucket or a flat buffer, which get the result
         for master in masters:
-            master.param.grad = master.noted_grad = None
-        for master, earlier in earlier_grads:
-            master.drop_grad()
-            if earlier is not None and carry:
-                master.param.grad = (earlier * self.scale).to(master.param.dtype)
-            elif earlier is not None:
-                self.earlier_of_masters[master] = earlier
-        self.earlier = [_set_aside(param, self.scale if carry else None) for param in plain]
+            if stored_grad.__get__(master.weight) is not None:
+                shared_grad(master)
+        # `export_mode` computes with the masters, and DDP's buckets are 16-bit.
+        is_exact = not carry and not process.ddps and getattr(thread.precision, "precision", None) == "fp32"
+        for param in self.widened:
+            if (grad := param.grad) is not None:
+                param.grad = None
+                if carry and not is_spent(grad):
+                    param.grad = (grad * self.scale).to(param.dtype)
+                elif not is_spent(grad):
+                    self.earlier[id(param)] = grad.float()
+            param.grad_dtype = float32 if is_exact else param.dtype
+        for param in self.plain:
+            if (grad := param.grad) is not None and carry:
+                grad.detach().mul_(self.scale)
+            elif grad is not None:
+                param.grad, self.earlier[id(param)] = None, grad.clone() if is_view(grad) else grad
+                self.views |= {id(param): grad} if is_view(grad) else {}
 
     def was_cleared(self) -> bool:
         """Whether `model.zero_grad()` has dropped the scaled gradients, and with them the earlier ones."""
-        return all(param.grad is None for param in (*self.plain, *(master.param for master in self.masters)))
+        return all(param.grad is None for param in (*self.plain, *self.widened))
+
+    def close(self) -> None:
+        for param in self.widened:
+            param.grad_dtype = None
 
     def abandon(self) -> None:
         """Drop what a failed backward pass left, and put the earlier gradients back."""
-        for param, earlier in zip(self.plain, self.earlier, strict=True):
-            param.grad = earlier
+        self.close()
         for master in self.masters:
-            master.param.grad = master.noted_grad = None
-            master.weight.grad = self.earlier_of_masters.get(master)
+            stored_grad.__set__(master.weight, None)
+        for param in (*self.plain, *self.widened):
+            param.grad = self._put_back(param)
 
-    def finish(self, defer: bool) -> None:
+    def _put_back(self, param: Tensor) -> Tensor | None:
+        earlier, view = self.earlier.get(id(param)), self.views.get(id(param))
+        return earlier if view is None or earlier is None else view.copy_(earlier)
+
+    def finish(self) -> bool:
         """gradient = new / scale + earlier, with the scaler's flag set if a new one is not finite.
 
-        With `defer` the masters' gradients are left for a fused step to unscale as it reads them.
+        Returns whether there were any new ones.
         """
-        work = _Unscaling(self.scaler, self.scale)
-        for param, earlier in zip(self.plain, self.earlier, strict=True):
-            new = param.grad
-            if (total := earlier if new is None else work.add(new, earlier, param, in_place=True)) is not new:
-                param.grad = total
+        self.close()
         for master in self.masters:
-            weight, earlier = master.weight, self.earlier_of_masters.get(master)
-            if master.has_grad:  # the loss uses the master itself, as a penalty may
-                earlier = work.with_plain_ops(weight.grad, earlier)  # type: ignore[arg-type]
-            if (new := master.param.grad) is None:
-                weight.grad = earlier
-                continue
-            if (defer or master.is_borrowed) and earlier is None and _suits_kernels(new):
-                work.deferred.append(new)
-                master.scaled_grad = new, 1 / self.scale
-            else:
-                follow_model([master])
-                weight.grad = work.add(new, earlier, weight, in_place=False)
-            model_grads.note(master, new)
+            if stored_grad.__get__(master.weight) is not None:  # the loss has used the master itself
+                shared_grad(master)
+        work, fresh, is_reached = _Unscaling(self.scaler, self.scale), [], False
+        for is_widened, params in ((False, self.plain), (True, self.widened)):
+            for param in params:
+                if (new := param.grad) is None:
+                    param.grad = self._put_back(param)
+                    continue
+                is_reached, earlier = True, self.earlier.get(id(param)) if self.earlier else None
+                if not (_suits_kernels(new) and (earlier is None or _suits_kernels(earlier))):
+                    param.grad = work.with_plain_ops(new.float() if is_widened else new, earlier)
+                elif earlier is not None:
+                    # Into the tensor that was there, as autograd does: a CUDA graph may know its address.
+                    out = new if is_view(new) and not is_widened else self.views.get(id(param), earlier)
+                    param.grad = work.add(new, earlier, out)
+                elif is_widened and new.dtype is not float32:
+                    fresh.append(param)
+                else:
+                    work.in_place.append(new)
         work.run()
+        new = None
+        self._widen(fresh)
+        return is_reached
+
+    def _widen(self, params: list[Tensor]) -> None:
+        """Half of what is left at a time, so that the 16-bit gradients make room for the float32 ones."""
+        sizes = [param.numel() for param in params]
+        left, largest, start = sum(sizes), max(sizes, default=0), 0
+        while start < len(params):
+            room, end = max((left + largest) // 2, _SMALLEST_CHUNK), start
+            while end < len(params) and (room := room - sizes[end]) >= 0:
+                end += 1
+            chunk, left, start = params[start:end], left - sum(sizes[start:end]), end
+            narrow: list = [param.grad for param in chunk]
+            wide = [torch.empty_like(grad, dtype=float32) for grad in narrow]
+            self.scaler.unscale(narrow, wide, None, scale_override=self.scale)
+            for param, grad in zip(chunk, wide, strict=True):
+                param.grad = grad
 
 
-def _set_aside(param: Tensor, carry_scale: float | None) -> Tensor | None:
-    grad = param.grad
-    if grad is None:
-        return None
-    if carry_scale is not None:
-        grad.detach().mul_(carry_scale)
-        return None
-    param.grad = None
-    # A view may be part of a DDP bucket, which the coming pass overwrites.
-    return grad.clone() if _torch_private.is_view(grad) else grad
-
-
-def _suits_kernels(grad: Tensor | None) -> bool:
-    return grad is None or (
-        grad.layout is torch.strided and grad.is_floating_point() and not grad.requires_grad
-    )
+def _suits_kernels(grad: Tensor) -> bool:
+    return grad.layout is torch.strided and grad.is_floating_point() and not grad.requires_grad
 
 
 class _Unscaling:
@@ -102,23 +127,11 @@ class _Unscaling:
     def __init__(self, scaler: LossScaler, scale: float) -> None:
         self.scaler, self.scale = scaler, scale
         self.check_only: list[Tensor] = []
-        self.deferred: list[Tensor] = []
-        self.first: tuple[list[Tensor], list[Tensor]] = [], []
-        self.accumulated: tuple[list[Tensor], list[Tensor], list[Tensor]] = [], [], []
+        self.in_place: list[Tensor] = []
+        self.accumulated: list[tuple[Tensor, Tensor, Tensor]] = []
 
-    def add(self, new: Tensor, earlier: Tensor | None, weight: Tensor, in_place: bool) -> Tensor:
-        """Returns the tensor that holds the result after `run`."""
-        if not (_suits_kernels(new) and _suits_kernels(earlier)):
-            return self.with_plain_ops(new if in_place else new.float(), earlier)
-        if earlier is None:
-            out = new if in_place else torch.empty_like(weight, dtype=torch.float32)
-            columns, row = self.first, (new, out)
-        else:
-            # Into the tensor that was there, as autograd does: a CUDA graph may know its address.
-            out = new if in_place and _torch_private.is_view(new) else earlier
-            columns, row = self.accumulated, (new, earlier, out)  # type: ignore[assignment]
-        for column, tensor in zip(columns, row, strict=True):
-            column.append(tensor)
+    def add(self, new: Tensor, earlier: Tensor, out: Tensor) -> Tensor:
+        self.accumulated.append((new, earlier, out))
         return out
 
     def with_plain_ops(self, new: Tensor, earlier: Tensor | None) -> Tensor:
@@ -130,24 +143,35 @@ class _Unscaling:
         return unscaled + earlier if earlier.is_sparse else earlier + unscaled
 
     def run(self) -> None:
-        self.scaler.unscale(*self.first, None, scale_override=self.scale)
-        self.scaler.unscale_with_stashed(*self.accumulated, scale_override=(self.scale, 1.0, 1.0))
+        self.scaler.unscale(self.in_place, self.in_place, None, scale_override=self.scale)
+        if self.accumulated:
+            new, earlier, out = zip(*self.accumulated, strict=True)
+            self.scaler.unscale_with_stashed(new, earlier, out, scale_override=(self.scale, 1.0, 1.0))
         note_overflow(self.check_only, self.scaler)
-        _check_finite(self.deferred, self.scaler)
+        self.accumulated.clear()
 
 
 def note_overflow(grads: Sequence[Tensor], scaler: LossScaler) -> None:
-    if scaler.dynamic:
-        _check_finite(
-            [grad if _suits_kernels(grad) else _real_values(grad.detach()) for grad in grads], scaler
-        )
-
-
-def _check_finite(grads: Sequence[Tensor], scaler: LossScaler) -> None:
     if grads and (flag := scaler.overflow_flag(grads[0].device)) is not None:
-        kernels.check_finite(grads, flag)
+        kernels.check_finite([g if _suits_kernels(g) else _real_values(g.detach()) for g in grads], flag)
 
 
 def _real_values(grad: Tensor) -> Tensor:
     values = grad.coalesce().values() if grad.is_sparse else grad
     return values.abs() if values.is_complex() else values
+
+
+def void(grads: Sequence[Tensor]) -> None:
+    """Zero the gradients of a pass that overflowed, and mark them as no gradients at all."""
+    zero(grads)
+    for grad in grads:
+        vars(grad)["_amp_void"] = version(grad)
+
+
+def is_void(grad: Tensor) -> bool:
+    return vars(grad).get("_amp_void") == version(grad) and not is_view(grad)
+
+
+def zero(grads: Sequence[Tensor]) -> None:
+    if grads:
+        torch._foreach_zero_([grad.detach() if grad.requires_grad else grad for grad in grads])

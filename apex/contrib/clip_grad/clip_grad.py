@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from apex import kernels
-from apex._torch_private import is_dtensor, local_shard
+from apex._torch.tensors import is_dtensor, local_shard
 from apex.kernels import shards
 
 

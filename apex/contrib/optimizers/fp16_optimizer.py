@@ -19,7 +19,6 @@ _DYNAMIC_DEFAULTS = {"init_scale": 2.0**16, "scale_factor": 2, "scale_window": 1
 class FP16_Optimizer:
     """Passes the scaled gradients to a `step` like that of contrib's FusedAdam, and unscales for any other.
 
-    It copies the weights when it is made, so load the model's checkpoint first.
     `dynamic_loss_args` may set `init_scale`, `scale_factor` and `scale_window`.
     """
 
@@ -96,6 +95,7 @@ class FP16_Optimizer:
         self.cur_iter += 1
 
     def _update(self, grads: list[list[Any]], norms: list[float]) -> None:
+        self._take_edits()
         names = inspect.signature(type(self.optimizer).step).parameters
         # `apex.optimizers.FusedAdam` names the four keywords only to refuse them.
         if not type(self.optimizer).__module__.startswith("apex.optimizers") and "grads" in names:
@@ -110,7 +110,12 @@ class FP16_Optimizer:
         self.optimizer.zero_grad()
         kernels.scale(masters, _flat(self.fp16_groups), 1.0)
 
+    def _take_edits(self) -> None:
+        """Of weights that have been loaded or pruned since the last step."""
+        kernels.take_edits(_flat(self.fp16_groups), _flat(self.fp32_groups))
+
     def state_dict(self) -> dict[str, Any]:
+        self._take_edits()
         state = {name: getattr(self, name) for name in _saved_names(self.dynamic_loss_scale)}
         return state | {"optimizer_state_dict": self.optimizer.state_dict(), "fp32_groups": self.fp32_groups}
 

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
-from apex._torch_private import in_functorch_transform, tensors_are_virtual, without_function_modes
+from apex._torch import modes
+from apex._torch.tracers import in_functorch_transform, tensors_are_virtual
 from apex._tracing import is_exporting
 from apex.kernels import cross_entropy
 from apex.kernels.autograd import TraceableFunction, has_memory
@@ -31,7 +32,7 @@ class SoftmaxCrossEntropyLoss(TraceableFunction):
         if not isinstance(logits, Proxy) and not torch.jit.is_tracing():
             cross_entropy.check_operands(logits, targets)
         if are_plain((logits, labels)) and not tensors_are_virtual():
-            with without_function_modes():
+            with modes.without_function_modes():
                 return _FusedCrossEntropy.apply(logits, *targets)
         if torch.compiler.is_dynamo_compiling() and not (is_exporting() or in_functorch_transform()):
             return _CompiledCrossEntropy.apply(logits, *targets)

@@ -174,7 +174,6 @@ def test_initialize_and_reset_inside():
     [
         ({"precision": "half"}, ValueError, "None, 'fp32', 'fp16' or 'bf16'"),
         ({"precision": f16}, ValueError, "'fp16'"),
-        ({"keep_fp32": "head"}, TypeError, "get_submodule"),
         ({"keep_fp32": [int]}, TypeError, "module classes"),
         ({"strict": "yes"}, TypeError, "True or False"),
     ],

@@ -127,7 +127,7 @@ def test_a_forward_pass_inside_with_its_backward_pass_outside(precision):
         backward(loss, optimizer)
         optimizer.step()
         train(model, optimizer, [1])
-        assert model.weight.grad.dtype is f16
+        assert model.weight.dtype is f16
         return snapshot(model)
 
     torch.testing.assert_close(
@@ -181,10 +181,9 @@ def test_an_overflow_of_the_example_is_told(tracer, level, precision, last):
     model[1][0].weight.data.copy_(torch.eye(8) * 6e4 + torch.eye(8).roll(1, 0) * 6e4)
     if level:
         set_up(level, model)
-    with (
-        pytest.warns(UserWarning, match=r"'1\.0' \(Linear\).*keep_fp32.*export_onnx"),
-        amp.export_mode(precision),
-    ):
+    message = r"'1\.0' \(Linear\).*keep_fp32.*export_onnx"
+    refused = pytest.raises(RuntimeError, match=f"{message}.*must not be used")
+    with refused if precision else pytest.warns(UserWarning, match=message), amp.export_mode(precision):
         tracer(model, torch.full((2, 8), 3.0))
 
 
@@ -217,7 +216,7 @@ class RootMeanSquare(nn.Linear):
 
 @pytest.mark.parametrize("kind", [Labels, RootMeanSquare])
 def test_an_overflow_that_leaves_the_outputs_finite(kind):
-    with pytest.warns(UserWarning, match=f"overflows.*{kind.__name__}"), amp.export_mode("fp16"):
+    with pytest.raises(RuntimeError, match=f"overflows.*{kind.__name__}"), amp.export_mode("fp16"):
         torch.jit.trace(kind(8, 8), batch(0))
 
 

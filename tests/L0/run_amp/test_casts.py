@@ -8,10 +8,12 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from L0.amp_helpers import HALF, OpLog, assert_identical, set_up
+from L0.amp_helpers import HALF, OpLog, assert_identical, scope_of, set_up
 from torch import nn
 
 from apex import amp
+from apex.normalization import FusedLayerNorm, FusedRMSNorm
+from apex.normalization.fused_layer_norm import fused_rms_norm_affine
 
 f16, f32 = torch.float16, torch.float32
 
@@ -26,6 +28,7 @@ HALF_OPS = {
     "einsum of a list": lambda x: torch.einsum("ij,jk", [x, x]),
     "tensordot": lambda x: torch.tensordot(x, x, 1),
     "linalg": lambda x: torch.linalg.multi_dot([x, x, x]),
+    "aten": lambda x: torch.ops.aten.mm.default(x, x),
     "attention": lambda x: F.scaled_dot_product_attention(x[None], x[None], x[None], attn_mask=x),
 }
 FLOAT_OPS = {
@@ -48,9 +51,9 @@ FLOAT_OPS = {
 @pytest.mark.parametrize("op", HALF_OPS.values(), ids=HALF_OPS)
 def test_half_ops(op, level, device):
     x = torch.randn(4, 4, device=device)
-    expected = op(x.to(HALF[level]))
-    set_up(level, device=device)
-    assert_identical(op(x), expected)
+    expected, exact = op(x.to(HALF[level])), op(x)
+    assert_identical(scope_of(level, device)(op, x), expected)
+    assert_identical(op(x), exact)
 
 
 @pytest.mark.parametrize("level", ["O1", "O4"])
@@ -58,7 +61,7 @@ def test_half_ops(op, level, device):
 def test_float_ops(op, level, device):
     x = torch.randn(4, 4, device=device).to(HALF[level])
     expected = op(x.float())
-    set_up(level, device=device)
+    assert_identical(scope_of(level, device)(op, x), expected)
     assert_identical(op(x), expected)
 
 
@@ -136,7 +139,7 @@ def test_float32_masks_give_no_nan(need_weights, device):
 def test_fill_values_meant_for_float32_saturate(device):
     set_up("O1", device=device)
     x = torch.ones(2, 2, device=device)
-    scores = torch.einsum("ij,kj->ik", x, x)
+    scores = (x @ x).half()
     assert scores.masked_fill(x > 0, -1e9).softmax(1).tolist() == [[0.5, 0.5]] * 2
     assert torch.where(x < 0, scores, -1e9).isfinite().all()
     assert scores.masked_fill(x > 0, torch.tensor(-1e9)).isfinite().all()
@@ -219,8 +222,7 @@ def test_edited_lists_are_read_by_initialize(monkeypatch):
     lists = amp.lists.functional_overrides
     monkeypatch.setattr(lists, "FP32_FUNCS", [name for name in lists.FP32_FUNCS if name != "softmax"])
     monkeypatch.setattr(lists, "FP16_FUNCS", [*lists.FP16_FUNCS, "softmax"])
-    set_up("O1")
-    assert F.softmax(torch.ones(2), 0).dtype is f16
+    assert scope_of("O1")(F.softmax, torch.ones(2), 0).dtype is f16
 
 
 def test_decorators_cast_only_while_casts_are_on():
@@ -298,9 +300,10 @@ def test_nothing_in_torch_is_replaced():
 def test_a_recurrent_layer_of_another_model():
     teacher = nn.Sequential(nn.Linear(8, 8), nn.GRU(8, 4))
     x = torch.randn(3, 8)
-    expected = teacher(x)[0]
-    set_up("O1")
-    torch.testing.assert_close(teacher(x)[0], expected.half(), atol=2e-3, rtol=0)
+    expected = teacher[1](x.half().float())[0]
+    model = scope_of("O1")
+    assert_identical(teacher[1](x.half())[0], expected)
+    assert model(teacher, x)[0].dtype is f16
 
 
 @pytest.mark.torchvision
@@ -393,10 +396,9 @@ def test_writing_rounds_the_result_and_not_the_operands(op, device):
     [("ij,kl->ijkl", f32), ("ij,ij->ij", f32), ("...i,...j", f32), ("ij,ij->i", f16), ("...i,...i", f16)],
 )
 def test_an_einsum_is_a_product_only_if_it_sums(equation, dtype):
-    set_up("O1")
-    x = torch.ones(2, 2)
-    assert torch.einsum(equation, x, x).dtype is dtype
-    torch.einsum("ii->i", x).zero_()
+    model, x = scope_of("O1"), torch.ones(2, 2)
+    assert model(torch.einsum, equation, x, x).dtype is dtype
+    model(torch.einsum, "ii->i", x).zero_()
     assert x.trace() == 0
 
 
@@ -445,18 +447,116 @@ def test_a_mask_that_holds_no_values():
 
     query, keys = torch.randn(1, 1, 2, 8), torch.randn(1, 1, 4, 8)
     expected = F.scaled_dot_product_attention(query, keys, keys, causal_lower_right(2, 4))
-    set_up("O1")
-    actual = F.scaled_dot_product_attention(query, keys, keys, causal_lower_right(2, 4))
+    actual = scope_of("O1")(F.scaled_dot_product_attention, query, keys, keys, causal_lower_right(2, 4))
     torch.testing.assert_close(actual, expected.half(), atol=3e-3, rtol=0)
 
 
-def test_ops_that_no_list_knows_get_a_second_try():
+def test_private_ops_that_public_ones_call():
     set_up("O1")
     sample = torch.distributions.Dirichlet(torch.ones(3).half()).sample()
     assert sample.sum().item() == pytest.approx(1, abs=2e-3)
     average = [torch.zeros(2).half()]
     torch._foreach_lerp_(average, [torch.ones(2)], 0.25)
     assert average[0].tolist() == [0.25, 0.25]
+
+
+def test_an_op_that_fails_halfway_is_not_repeated():
+    set_up("O1")
+    average = [torch.zeros(2), torch.zeros(2).half(), torch.zeros(2).half()]
+    torch._foreach_lerp_(average, [torch.ones(2), torch.ones(2), torch.ones(2).half()], 0.5)
+    assert [tensor.tolist() for tensor in average] == [[0.5, 0.5]] * 3
+
+
+def test_a_grouped_product():
+    x, experts, offsets = torch.randn(8, 16), torch.randn(2, 16, 16), torch.tensor([4, 8], dtype=torch.int32)
+    actual = scope_of("O4")(lambda: F.grouped_mm(x, experts, offs=offsets))
+    assert_identical(actual, F.grouped_mm(x.bfloat16(), experts.bfloat16(), offs=offsets))
+
+
+@pytest.mark.parametrize("values", [f32, f16])
+def test_flex_attention(values):
+    from torch.nn.attention.flex_attention import flex_attention
+
+    query, key, value = torch.randn(3, 1, 2, 8, 16)
+    expected = flex_attention(query.half(), key.half(), value.half())
+    assert_identical(scope_of("O1")(flex_attention, query, key, value.to(values)), expected)
+
+
+def by_scan(layer, x):
+    from torch._higher_order_ops import scan
+
+    return scan(lambda carry, _: (layer(carry), layer(carry)), x, torch.zeros(2, 1))[0]
+
+
+def by_while_loop(layer, x):
+    from torch._higher_order_ops import while_loop
+
+    return while_loop(lambda i, _: i < 2, lambda i, carry: (i + 1, layer(carry)), (torch.tensor(0), x))[1]
+
+
+@pytest.mark.parametrize("loop", [by_scan, by_while_loop])
+def test_the_body_of_a_loop(loop):
+    x, weight = torch.randn(2, 4, 4)
+    actual = scope_of("O1")(loop, lambda carry: carry @ weight, x)
+    assert_identical(actual, (x.half() @ weight.half() @ weight.half()).float())
+
+
+@pytest.mark.parametrize("decomposed", [False, True])
+def test_the_module_of_an_exported_program(decomposed):
+    class Network(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x).float().softmax(1)
+
+    model, x = Network(nn.Linear(4, 8), nn.LayerNorm(8), nn.Linear(8, 4)), torch.randn(3, 4)
+    program = torch.export.export(model, (x,))
+    module = (program.run_decompositions() if decomposed else program).module()
+    with pytest.raises(RuntimeError, match="ExportedProgram.*O1"):
+        set_up("O2", module)
+    set_up("O1", module)
+    with OpLog() as log:
+        torch.testing.assert_close(module(x + 1), model(x + 1), atol=2e-3, rtol=0)
+    assert log.dtypes_of("addmm") == {f16, f32} and log.dtypes_of("native_layer_norm", "_softmax") == {f32}
+
+
+NORMS = {
+    "layer": lambda: nn.LayerNorm(4),
+    "batch": lambda: nn.BatchNorm1d(4),
+    "group": lambda: nn.GroupNorm(2, 4),
+    "rms": lambda: nn.RMSNorm(4),
+    "instance": lambda: nn.InstanceNorm1d(4, affine=True),
+    "fused": lambda: FusedLayerNorm(4),
+    "fused rms": lambda: FusedRMSNorm(4),
+}
+
+
+@pytest.mark.parametrize("by_vmap", [False, True])
+@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize("level", ["O1", "O2"])
+def test_batched_gradients_through_a_norm(level, norm, by_vmap):
+    model, x = nn.Sequential(nn.Linear(4, 4), NORMS[norm]()), torch.randn(5, 4, 4).requires_grad_()
+    seeds = torch.randn(3, 5, 4, 4)
+
+    def gradients():
+        y, inputs = model(x).float(), [x, *model.parameters()]
+        if by_vmap:
+            return torch.vmap(lambda seed: torch.autograd.grad(y, inputs, seed, retain_graph=True))(seeds)
+        return torch.autograd.grad(y, inputs, seeds, is_grads_batched=True)
+
+    expected = gradients()
+    set_up(level, model)
+    torch.testing.assert_close(gradients(), expected, atol=5e-2, rtol=1e-2, check_dtype=False)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_fused_norms_follow_only_the_users_autocast(compiled, device):
+    x, weight = torch.randn(2, 4, device=device), torch.ones(4, device=device)
+    model = scope_of("O1", device)
+    model = torch.compile(model, backend="eager", fullgraph=True) if compiled else model
+    assert (
+        model(FusedLayerNorm(4).to(device), x).dtype
+        is model(fused_rms_norm_affine, x, weight, (4,)).dtype
+        is f32
+    )
 
 
 def test_quantisation_aware_training():

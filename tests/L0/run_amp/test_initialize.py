@@ -89,7 +89,7 @@ def test_bad_arguments_are_named_and_change_nothing(options, error, message):
         amp.initialize([model, options.pop("also", mlp())], **options)
     assert model[0].weight.dtype is f32 and "forward" not in vars(model)
     assert not hasattr(optimizer, "_amp_stash")
-    assert (batch(0) @ batch(0).t()).dtype is f16
+    assert batch(0).half().sum().dtype is f32
 
 
 @pytest.mark.parametrize("level", ["O1", "O2"])
@@ -207,7 +207,7 @@ class Echo(nn.Linear):
     ],
 )
 def test_containers_keep_their_type_and_if_untouched_their_identity(wrap, unwrap):
-    model, _ = set_up("O2", Echo(1, 1))
+    model, _ = set_up("O3", Echo(1, 1))
     given = wrap(torch.ones(2))
     returned = model(given)
     assert type(returned) is type(model.received[0]) is type(given)
@@ -250,7 +250,7 @@ def test_the_2018_handle(device, capsys):
         assert same is scaled_loss
 
 
-@pytest.mark.parametrize("level", ["O0", "O2"])
+@pytest.mark.parametrize("level", ["O0", "O3"])
 def test_a_batch_whose_to_method_takes_a_device(level):
     class Batch(types.SimpleNamespace):
         def to(self, device):

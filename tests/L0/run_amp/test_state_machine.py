@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import io
+import pickle
 
 import pytest
 import torch
@@ -34,6 +35,7 @@ class Training(RuleBasedStateMachine):
         self.weights = [param.detach().clone() for param in self.model.parameters()]
         self.grads = self.saved = self.held = None
         self.edits = 0
+        self.compiled = torch.compile(self.model, backend="eager")
         self.optimizer = optimizer_type(self.model.parameters(), LR)
         amp.initialize(self.model, self.optimizer, opt_level=level, loss_scale=SCALE, verbosity=0)
 
@@ -48,13 +50,48 @@ class Training(RuleBasedStateMachine):
             output = self.model(batch(seed))
         assert_identical(output.float(), self.reference(batch(seed))[0])
 
+    @rule(seed=seeds, route=st.sampled_from(["children", "compiled", "copy", "pickle"]))
+    def forward_by_another_route(self, seed, route):
+        call = {
+            "children": lambda: lambda x: self.model[2](self.model[0](x).tanh()),
+            "compiled": lambda: self.compiled,
+            "copy": lambda: copy.deepcopy(self.model),
+            "pickle": lambda: pickle.loads(pickle.dumps(self.model)),
+        }[route]()
+        with torch.no_grad():
+            assert_identical(call(batch(seed)).float(), self.reference(batch(seed))[0])
+
+    @rule()
+    def take_a_float32_copy(self):
+        assert_identical(list(copy.deepcopy(self.model).parameters()), self.weights)
+
+    @rule()
+    def to_float32_and_back(self):
+        dtype = self.model[0].weight.dtype
+        assert_identical(list(self.model.float().parameters()), self.weights)
+        self.model.to(dtype)
+        self.zero_grad("optimizer")
+
+    @precondition(lambda self: self.grads is not None)
+    @rule(through=st.sampled_from(["model", "master"]))
+    def clip(self, through):
+        weights = self.model.parameters() if through == "model" else amp.master_params(self.optimizer)
+        nn.utils.clip_grad_value_(weights, 2**-6)
+        self.grads = [grad.clamp(-(2**-6), 2**-6) for grad in self.grads]
+
+    @rule(owner=st.sampled_from(["model", "optimizer"]), set_to_none=st.booleans())
+    def zero_grad(self, owner, set_to_none=True):
+        getattr(self, owner).zero_grad(set_to_none)
+        self.grads = None
+
     @rule(seed=seeds)
     def backward(self, seed):
         backward(self.model(batch(seed)).float().mean(), self.optimizer)
         output, leaves = self.reference(batch(seed))
         new = [grad.float() / SCALE for grad in torch.autograd.grad(output.mean() * SCALE, leaves)]
         self.grads = new if self.grads is None else [a + b for a, b in zip(self.grads, new, strict=True)]
-        assert_identical([param.grad for param in amp.master_params(self.optimizer)], self.grads)
+        for weights in (amp.master_params(self.optimizer), self.model.parameters()):
+            assert_identical([weight.grad for weight in weights], self.grads)
 
     @precondition(lambda self: self.grads is not None)
     @rule()

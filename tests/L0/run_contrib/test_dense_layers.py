@@ -1,9 +1,11 @@
 import copy
+import functools
 import itertools
 import math
 
 import pytest
 import torch
+from L0.amp_helpers import scope_of
 from torch import nn
 
 from apex import amp
@@ -78,7 +80,7 @@ def test_under_amp_and_traced(make, level):
 def test_the_function_under_o1():
     mlp, x = MLP([5, 7, 3], activation="sigmoid"), torch.randn(4, 5, requires_grad=True)
     _, expected = output_and_grads(nn.Module.__call__, mlp, x)
-    output, grads = output_and_grads(rebound, amp.initialize(mlp, verbosity=0), x)
+    output, grads = output_and_grads(functools.partial(scope_of("O1"), rebound), mlp, x)
     assert output.dtype is torch.float16
     torch.testing.assert_close(grads, expected, atol=2e-3, rtol=0)
 

@@ -139,8 +139,7 @@ def test_moving_softmax_between_the_lists(monkeypatch):
     lists = amp.lists.functional_overrides
     monkeypatch.setattr(lists, "FP32_FUNCS", [name for name in lists.FP32_FUNCS if name != "softmax"])
     monkeypatch.setattr(lists, "FP16_FUNCS", [*lists.FP16_FUNCS, "softmax"])
-    initialized("O1")
-    assert torch.nn.functional.softmax(torch.ones(2), 0).dtype is torch.float16
+    assert amp.initialize(torch.nn.Softmax(0), verbosity=0)(torch.ones(2)).dtype is torch.float16
 
 
 @pytest.mark.parametrize("device", ["cuda" if torch.cuda.is_available() else "cpu"])  # where a handle casts

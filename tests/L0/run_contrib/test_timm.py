@@ -69,6 +69,5 @@ def test_apex_scaler_accumulates_and_clips(level, optimizer):
 
 def test_converting_keeps_the_activation_inside_timms_batch_norm():
     model, x = torch.nn.Sequential(timm.layers.BatchNormAct2d(3)), torch.randn(2, 3, 2, 2)
-    with pytest.warns(UserWarning, match="BatchNormAct2d"):
-        converted = convert_syncbn_model(copy.deepcopy(model))
+    converted = convert_syncbn_model(copy.deepcopy(model))
     assert torch.equal(converted(x), model(x))

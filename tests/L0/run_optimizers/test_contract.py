@@ -142,7 +142,7 @@ def test_bad_settings(device):
         FusedAdam(params).step(scale=2.0)
 
 
-def test_unfit_checkpoints_are_refused_or_warned_of(device):
+def test_unfit_checkpoints_are_refused(device):
     params = make_params(device)
     optimizer = FusedAdam(params)
     for other, message in [
@@ -155,8 +155,20 @@ def test_unfit_checkpoints_are_refused_or_warned_of(device):
         with pytest.raises(ValueError, match=message):
             optimizer.load_state_dict(other.state_dict())
         assert not optimizer.state
-    with pytest.warns(UserWarning, match="adam_w_mode=False"):
-        optimizer.load_state_dict(torch.optim.Adam(params, weight_decay=0.1).state_dict())
+
+
+@pytest.mark.parametrize("adam_w_mode", [False, True])
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW])
+def test_a_checkpoint_of_torchs_keeps_its_kind_of_decay(kind, adam_w_mode, device):
+    theirs = kind(make_params(device), lr=0.1, weight_decay=0.5)
+    step_together(theirs)
+    state = theirs.state_dict()
+    for _ in range(2):  # the second time from FusedAdam's own checkpoint
+        ours = FusedAdam(twins(params_of(theirs)), adam_w_mode=adam_w_mode)
+        ours.load_state_dict(state)
+        step_together(ours, theirs)
+        torch.testing.assert_close(params_of(ours), params_of(theirs))
+        state = ours.state_dict()
 
 
 def test_a_compiled_step_gives_the_same_numbers(device):

@@ -19,7 +19,6 @@ from torch import nn
 
 from apex import amp
 from apex.optimizers import FusedAdam, FusedMixedPrecisionLamb
-from apex.optimizers.watching import MasterWeight
 
 
 def loss_with_gradients(params, grads):
@@ -80,7 +79,7 @@ def test_own_masters_keep_small_steps_and_follow_edits(device, kind, dtype):
 
 
 @each_optimizer
-def test_step_takes_a_scaled_gradient_and_writes_the_model(device, make, monkeypatch):
+def test_step_takes_the_unscaled_gradient_and_writes_the_model(device, make):
     plain = make(make_params(device))
     model = nn.ParameterList(twins(params_of(plain)))
     _, mixed = amp.initialize(model, make(model.parameters()), opt_level="O2", loss_scale=64, verbosity=0)
@@ -88,9 +87,7 @@ def test_step_takes_a_scaled_gradient_and_writes_the_model(device, make, monkeyp
         loss.backward()
         for param, half in zip(params_of(plain), model, strict=True):
             param.grad = half.grad.float() / 64
-    monkeypatch.setattr(MasterWeight, "grad", MasterWeight.grad.getter(lambda _: pytest.fail("it was made")))
     plain.step(), mixed.step()
-    monkeypatch.undo()
     assert_near(params_of(mixed), params_of(plain))
     assert_same(model, [master.detach().half() for master in params_of(mixed)])
 

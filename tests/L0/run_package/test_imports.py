@@ -63,10 +63,10 @@ def test_other_packages_use_only_the_named_parts_of_amp():
         assert {name for name in imports_of(module) if name.startswith("apex.amp")} <= named, module
 
 
-def test_private_names_of_torch_stay_in_one_module():
+def test_private_names_of_torch_stay_in_one_package():
     private = re.compile(r"\btorch(\.\w+)*\._(?!_|foreach_)")
-    users = [file.name for file in PACKAGE.rglob("*.py") if private.search(file.read_text())]
-    assert users == ["_torch_private.py"]
+    users = {file.parent.name for file in PACKAGE.rglob("*.py") if private.search(file.read_text())}
+    assert users == {"_torch"}
 
 
 def test_importing_is_quiet_and_needs_no_onnx(tmp_path):

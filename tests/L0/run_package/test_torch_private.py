@@ -1,72 +1,104 @@
-"""Fails, by name, when torch moves or changes something private that apex relies on."""
+"""torch's private names: each exists today, and a release that drops one breaks only what needs it."""
 
 import ast
-import functools
-import inspect
+import concurrent.futures
+import json
+import subprocess
+import sys
+from pathlib import Path
 
-import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from apex import _torch_private as private
+from apex import _torch
+from apex._torch import autograd, distributed, modules, tensors, tracers
 
 
-def dotted_names():
-    for node in ast.walk(ast.parse(inspect.getsource(private))):
-        if isinstance(node, ast.Attribute) and (name := ast.unparse(node)).startswith(("torch.", "_C.")):
-            yield name.replace("_C.", "torch._C.", name.startswith("_C."))
+def paths_in(file):
+    tree = ast.parse(file.read_text())
+    stand_ins = {"_C": "torch._C"}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Assign):
+            names, values = (getattr(side, "elts", [side]) for side in (node.targets[0], node.value))
+            for name, value in zip(names, values, strict=False):
+                if ast.unparse(value).startswith("private("):
+                    stand_ins[name.id] = value.args[0].value
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) in stand_ins:
+            yield f"{stand_ins[node.value.id]}.{node.attr}"
+        elif isinstance(node, ast.Call) and getattr(node.func, "id", None) in ("look_up", "renamed"):
+            arguments = [*node.args, *(keyword.value for keyword in node.keywords)]
+            yield from (argument.value for argument in arguments if isinstance(argument, ast.Constant))
 
 
-@pytest.mark.parametrize("name", sorted(set(dotted_names())))
-def test_name_exists(name):
-    import torch._dynamo
+FOUND = {path for file in Path(_torch.__file__).parent.glob("*.py") for path in paths_in(file)}
+PATHS = sorted(path for path in FOUND if "._" in path)
 
-    assert functools.reduce(getattr, name.split(".")[1:], torch) is not None
+
+def test_the_names_exist():
+    assert len(PATHS) > 40 and [path for path in PATHS if not _torch.exists(path)] == []
+
+
+def test_each_missing_name_breaks_only_its_own_feature():
+    program = Path(__file__).with_name("without_a_name.py")
+    done = subprocess.run([sys.executable, program, *PATHS], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    outcomes = json.loads(done.stdout)
+    assert list(outcomes) == PATHS
+    for path, failures in outcomes.items():
+        assert "import" not in failures, path
+        for message in failures.values():
+            assert path in message and f"torch {torch.__version__}" in message, (path, message)
+    assert sum(not failures for failures in outcomes.values()) > len(PATHS) / 2
+    assert "training" in outcomes["torch._C._push_on_torch_function_stack"]
 
 
 def test_attributes_of_objects():
     ddp = nn.parallel.DistributedDataParallel
-    assert callable(ddp._run_ddp_forward) and callable(getattr(nn.Module, private.REPLICATE_METHOD))
-    assert private.COMM_HOOKS in ddp.__init__.__code__.co_names
+    assert callable(ddp._run_ddp_forward) and callable(getattr(nn.Module, modules.REPLICATE_METHOD))
+    assert distributed.COMM_HOOKS in ddp.__init__.__code__.co_names
     assert {"_rebuild_buckets", "_autograd_hook", "prepare_for_backward"} <= set(
         dir(torch.distributed.Reducer)
     )
     optimizer = torch.optim.SGD([torch.ones(1)])
     torch.optim.lr_scheduler.StepLR(optimizer, 1)
-    assert hasattr(optimizer.step, private.SCHEDULER_MARK)
+    assert hasattr(optimizer.step, modules.SCHEDULER_MARK)
     layer = nn.Linear(1, 1)
-    assert getattr(layer, private.COMPILED_CALL) is None
-    assert private.uncompiled(torch.compile(layer)) is layer
+    assert getattr(layer, modules.COMPILED_CALL) is None
+    assert modules.uncompiled(torch.compile(layer)) is layer
 
 
 def test_aliases_are_counted():
     tensor = torch.ones(2)
-    assert private.tensors_on(tensor.untyped_storage()) == 1
+    assert tensors.tensors_on(tensor.untyped_storage()) == 1
     alias = tensor.data
-    assert private.tensors_on(alias.untyped_storage()) == 2
+    assert tensors.tensors_on(alias.untyped_storage()) == 2
 
 
-@pytest.mark.parametrize("use_reentrant", [True, False])
-def test_a_checkpoint_is_recognised_when_it_is_recomputed(use_reentrant):
-    seen = []
+def test_a_write_in_another_thread_clears_the_mark():
+    tensors.lazy_clone(tensor := torch.ones(2))
+    assert tensor.sum() == 2 and tensors.is_marked(tensor)
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        pool.submit(tensor.data.zero_)
+    assert not tensors.is_marked(tensor)
 
+
+def test_a_checkpoint_is_found_behind_its_hooks():
     def block(x):
-        recording, recomputed = private.checkpoints_on_stack()
-        seen.append(recording[0] if recording else recomputed or private.running_autograd_node())
-        assert private.may_be_in_checkpoint() or private.backward_pass_id() != -1
+        seen.append(autograd.checkpoint_behind(autograd.saved_tensors_hooks(False)[0]))
         return x.sin()
 
-    checkpoint(block, torch.ones(1, requires_grad=True), use_reentrant=use_reentrant).backward()
-    assert seen[0] is seen[1] is not None
-    assert not private.may_be_in_checkpoint()
+    seen = []
+    checkpoint(block, torch.ones(1, requires_grad=True), use_reentrant=False)
+    assert callable(seen[0].recompute_fn)
 
 
 def test_asking_the_tracer_does_not_end_the_trace():
     hidden = torch.ones(1, requires_grad=True)
 
     def function(x):
-        assert private.jit_tracer_knows(x) and not private.jit_tracer_knows(hidden)
+        assert tracers.jit_tracer_knows(x) and not tracers.jit_tracer_knows(hidden)
         return x + 1
 
     assert (

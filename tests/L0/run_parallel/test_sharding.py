@@ -160,10 +160,10 @@ def test_sync_that_is_switched_off_only_inside_scale_loss(rank, engine, delay):
 def test_masters_are_sharded_and_small_steps_add_up(rank, engine, kind, level):
     model, optimizer = build(engine, level, kind)
     trained = sum(param.numel() for param in Model().parameters() if param.requires_grad)
-    held = [local(w) for w in amp.master_params(optimizer) if w.dtype is torch.float32]
+    held = [local(w) for w in amp.master_params(optimizer) if w.dtype is torch.float32 and w.requires_grad]
     counts = from_each_rank(torch.tensor(sum(weight.numel() for weight in held)))
     assert sum(counts) == trained and max(counts) < 0.6 * trained
-    assert all(param.itemsize == 2 for param in model.parameters())
+    assert all(param.itemsize == 2 for param in model.parameters() if param.requires_grad)
 
     plain, plain_optimizer = build("none", None)
     for group in (*optimizer.param_groups, *plain_optimizer.param_groups):

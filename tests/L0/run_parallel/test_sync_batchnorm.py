@@ -1,5 +1,6 @@
 import copy
 import io
+import pickle
 
 import pytest
 import torch
@@ -214,13 +215,39 @@ def test_conversion_after_initialize_keeps_the_masters():
     assert torch.equal(next(amp.master_params(optimizer)), torch.full((3,), 1.0001))
 
 
-def test_conversion_does_not_drop_a_subclass_forward():
-    class WithActivation(nn.BatchNorm1d):
-        def forward(self, x):
-            return super().forward(x).relu()
+class WithActivation(nn.BatchNorm1d):
+    def forward(self, x):
+        return super().forward(x).relu()
 
-    with pytest.warns(UserWarning, match="WithActivation"):
-        assert type(convert_syncbn_model(nn.Sequential(WithActivation(3)))[0]) is WithActivation
+
+class Functional(nn.BatchNorm1d):
+    def forward(self, x):
+        statistics = self.running_mean, self.running_var
+        return nn.functional.batch_norm(x, *statistics, self.weight, self.bias, self.training, 0.3).tanh()
+
+
+@pytest.mark.parametrize("kind", ["WithActivation", "Functional"])
+@on_ranks
+def test_a_subclass_is_synchronised_and_keeps_its_forward(rank, kind):
+    whole, x = nn.Sequential(globals()[kind](3)), torch.randn(8, 3)
+    model = pickle.loads(pickle.dumps(convert_syncbn_model(copy.deepcopy(whole))))
+    assert isinstance(model[0], globals()[kind])
+    torch.testing.assert_close(model(x.chunk(2)[rank]), whole(x).chunk(2)[rank])
+    torch.testing.assert_close(model.state_dict(), whole.state_dict())
+    torch.testing.assert_close(model.eval()(x), whole.eval()(x))
+
+
+@on_ranks
+def test_a_subclass_that_cannot_be_synchronised_is_refused(rank):
+    class ByHand(nn.BatchNorm1d):
+        def forward(self, x):
+            return x - x.mean(0)
+
+    with pytest.raises(RuntimeError, match="ByHand computes its statistics by itself"):
+        convert_syncbn_model(ByHand(3))(torch.randn(4, 3))
+
+
+def test_a_lazy_norm_is_refused():
     with pytest.raises(RuntimeError, match="lazy model"):
         convert_syncbn_model(nn.Sequential(nn.LazyBatchNorm1d()))
 

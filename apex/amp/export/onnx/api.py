@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from apex import _torch_private
+from apex._torch.modules import uncompiled
 from apex.amp.export.onnx.calls import example_call, require_dynamic, sample_calls
 from apex.amp.model import half_dtype_of, kept_modules, select_modules
 from apex.amp.training.sharding import refuse_export
@@ -157,7 +157,7 @@ def _unwrap(model: torch.nn.Module) -> torch.nn.Module:
     while True:
         if isinstance(model, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
             model = model.module
-        elif (inner := _torch_private.uncompiled(model)) is not model:
+        elif (inner := uncompiled(model)) is not model:
             model = inner
         else:
             return model
@@ -165,5 +165,5 @@ def _unwrap(model: torch.nn.Module) -> torch.nn.Module:
 
 def _input_device(model: torch.nn.Module) -> torch.device | None:
     """Where the parallel wrapper around the model, if any, would have moved its inputs."""
-    model = _torch_private.uncompiled(model)
+    model = uncompiled(model)
     return next(model.parameters(), torch.empty(0)).device if getattr(model, "device_ids", None) else None

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from apex._torch_private import pytree
+from apex._torch import pytree
 from apex.amp.export import reach
 
 

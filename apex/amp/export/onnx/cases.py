@@ -17,7 +17,7 @@ from apex.amp.export.mode import export_mode
 from apex.amp.export.onnx import capture
 from apex.amp.export.onnx.calls import Call, require_dynamic, to_numpy
 from apex.amp.export.onnx.reference import evaluating, run_eagerly, undoing_forward, with_fp32_script
-from apex.amp.stand_ins import fp32_weights
+from apex.amp.model.stand_ins import fp32_weights
 from apex.onnx import files
 from apex.onnx.graph import name_of
 from apex.onnx.job import PASSED, Case, Origin, unverified

@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from apex import _torch_private
-from apex._torch_private import pytree
+from apex._torch import modes, pytree
+from apex._torch.dispatch import ThreadDispatchMode, argument_types
+from apex._torch.dynamo import compiler_unharmed
+from apex._torch.modules import COMPILED_CALL, uncompiled
 from apex.amp.export.onnx.calls import Call, result_leaves
 from apex.amp.export.snapshots import ModuleStates
 from apex.amp.export.wrappers import set_for_now
@@ -51,10 +53,10 @@ def evaluating(model: torch.nn.Module) -> Iterator[None]:
     flags = {module: module.training for module in model.modules() if hasattr(module, "training")}
     with contextlib.ExitStack() as undo:
         for module in model.modules():
-            if (inner := _torch_private.uncompiled(module)) is not module:
+            if (inner := uncompiled(module)) is not module:
                 set_for_now(module, "forward", inner, undo)
-            elif getattr(module, _torch_private.COMPILED_CALL, None) is not None:
-                set_for_now(module, _torch_private.COMPILED_CALL, None, undo)
+            elif getattr(module, COMPILED_CALL, None) is not None:
+                set_for_now(module, COMPILED_CALL, None, undo)
             if isinstance(module, torch.fx.GraphModule):  # that of an ExportedProgram refuses both
                 for switch in {"train", "eval"} & vars(module).keys():
                     set_for_now(module, switch, getattr(torch.nn.Module, switch).__get__(module), undo)
@@ -87,7 +89,7 @@ def run_eagerly(model: torch.nn.Module, call: Call, *, made_up: bool = False) ->
     with torch.inference_mode(False), torch.no_grad():
         args, kwargs = call.copy().arguments()
         with undoing_forward(model), _undoing_python_draws():
-            with _torch_private.compiler_unharmed(), _ReferenceOps(made_up):
+            with compiler_unharmed(), _ReferenceOps(made_up):
                 result = model(*args, **kwargs)
             leaves = result_leaves(result)
             return [leaf.clone() if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
@@ -105,7 +107,7 @@ def _undoing_python_draws() -> Iterator[None]:
             np.random.set_state(numpy)
 
 
-class _ReferenceOps(_torch_private.ThreadDispatchMode):
+class _ReferenceOps(ThreadDispatchMode):
     """Does op by op what torch's flags and generators would do for every thread of the process."""
 
     def __init__(self, made_up: bool) -> None:
@@ -115,7 +117,7 @@ class _ReferenceOps(_torch_private.ThreadDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # Inside TorchScript, function modes are still on, and would take these ops for the model's own.
-        with _torch_private.without_function_modes():
+        with modes.without_function_modes():
             return self._run(func, args, kwargs or {})
 
     def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
@@ -150,10 +152,10 @@ def _rehearse(func: Any, name: str, tensors: list[torch.Tensor], args: Any, kwar
 
 def _with_generator(func: Any, args: Any) -> Any:
     """The overload of a random op that differs from `func` only in taking a generator, if there is one."""
-    wanted = _torch_private.argument_types(func) | {"generator": "Optional[Generator]"}
+    wanted = argument_types(func) | {"generator": "Optional[Generator]"}
     overloads = (getattr(func.overloadpacket, name) for name in func.overloadpacket.overloads())
     if "generator" not in list(wanted)[: len(args)]:
-        return next((op for op in overloads if _torch_private.argument_types(op) == wanted), None)
+        return next((op for op in overloads if argument_types(op) == wanted), None)
 
 
 def _is_rounded(kind: str, operand: torch.Tensor) -> bool:

@@ -9,10 +9,11 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from apex import _torch_private
-from apex.amp.forward import ModelForward, model_forward
+from apex._torch.modes import registered_name
+from apex._torch.modules import uncompiled
 from apex.amp.levels import HALF_DTYPES, Properties
-from apex.amp.model import kept_modules, select_modules
+from apex.amp.model.selection import kept_modules, select_modules
+from apex.amp.model.survey import Model, model_of
 from apex.amp.state import process, refuse
 from apex.amp.training import sharding
 from apex.amp.training.stash import find_stash, wrapped_optimizers
@@ -25,7 +26,7 @@ def checked_models(models: Any, properties: Properties, output_dtype: torch.dtyp
             raise TypeError(
                 f"models must be a torch.nn.Module or a list of them, not {type(model).__name__}."
             )
-    listed = list(dict.fromkeys(map(_torch_private.uncompiled, listed)))
+    listed = list(dict.fromkeys(map(uncompiled, listed)))
     for model in listed:
         if isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
             raise RuntimeError(
@@ -42,7 +43,7 @@ def checked_kept_modules(models: list[nn.Module], keep_fp32: Any) -> set[nn.Modu
     parts = (part for model in models for part in model.modules())
     kept |= {part for part in parts if isinstance(part, nn.MultiheadAttention) and part.out_proj in kept}
     for model in models:
-        earlier = model_forward(model)
+        earlier = model_of(model)
         if earlier is not None and _binds(earlier):
             if not kept.intersection(model.modules()).issubset(kept_modules(model)):
                 raise RuntimeError(
@@ -56,10 +57,15 @@ def checked_kept_modules(models: list[nn.Module], keep_fp32: Any) -> set[nn.Modu
 def _check_weights(model: nn.Module, properties: Properties, output_dtype: torch.dtype | None) -> None:
     already_cast = set()
     for module in model.modules():
-        if (earlier := model_forward(module)) is not None and _binds(earlier):
+        if (earlier := model_of(module)) is not None and _binds(earlier):
             if (earlier.properties, earlier.output_dtype) != (properties, output_dtype):
                 raise RuntimeError(_other_settings(type(module).__name__, earlier.properties, properties))
             already_cast |= {*module.parameters(), *module.buffers()}
+        if properties.cast_model_type in HALF_DTYPES and _is_exported(module):
+            raise RuntimeError(
+                f"The module of an ExportedProgram has its dtypes built in, so {properties.opt_level} cannot "
+                "cast its weights. Initialise the model that it was exported from, or use O1 or O4."
+            )
     for name, tensor in itertools.chain(model.named_parameters(), model.named_buffers()):
         if nn.parameter.is_lazy(tensor) and properties.cast_model_type in HALF_DTYPES:
             raise RuntimeError(f"{name} has no shape yet. Run the lazy model once before amp.initialize.")
@@ -75,11 +81,16 @@ def _check_weights(model: nn.Module, properties: Properties, output_dtype: torch
             )
 
 
-def _binds(earlier: ModelForward) -> bool:
+def _is_exported(module: nn.Module) -> bool:
+    graph = getattr(module, "graph", None)
+    nodes = graph.nodes if isinstance(graph, torch.fx.Graph) else ()
+    return any(registered_name(node.target).startswith("aten::") for node in nodes)
+
+
+def _binds(earlier: Model) -> bool:
     """A copy of an initialised model is free to take other settings, as long as its weights are float32."""
-    return earlier.module in process.models or any(
-        p.dtype in HALF_DTYPES for p in earlier.module.parameters()
-    )
+    root: Any = earlier.root()
+    return not earlier.is_copy or any(param.dtype in HALF_DTYPES for param in root.parameters())
 
 
 def checked_optimizers(optimizers: Any, properties: Properties) -> list[Optimizer]:

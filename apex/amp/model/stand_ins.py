@@ -1,4 +1,4 @@
-"""Float32 stand-ins for a model's 16-bit tensors, which only one thread sees.
+"""Stand-ins for a model's tensors in another dtype, which only one thread sees.
 
 Tracers read a model's weights before they run it, so it is the modules' dicts that answer with stand-ins. The
 weights and their masters stay as they are, and other threads go on using them.
@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import functools
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -16,18 +15,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from apex import _torch_private
+from apex._torch import modes
+from apex._torch.modules import SLOTS
+from apex._torch.tracers import unobserved
 from apex.amp.casting.cache import with_values
 from apex.amp.levels import HALF_DTYPES
-from apex.amp.model import own_tensors, state_dict_hook
+from apex.amp.model.state_dicts import own_tensors, state_dict_hook
 from apex.amp.state import process
 from apex.optimizers.masters import current_values
 
+Wanted = Callable[[nn.Module], torch.dtype | None]
+
 
 class StandIns:
-    """`wanted(module)` says whether this thread is to see stand-ins in that module just now."""
+    """`wanted(module)` gives the dtype in which this thread is to see that module just now, if any.
 
-    def __init__(self, wanted: Callable[[nn.Module], bool]) -> None:
+    Float32 is for its 16-bit tensors, and a 16-bit type for its float32 weights.
+    """
+
+    def __init__(self, wanted: Wanted) -> None:
         self.wanted, self.thread_id = wanted, threading.get_ident()
         self.are_eager = False  # in a call that may be trained through
         self.covered: dict[nn.Module, None] = {}
@@ -37,7 +43,7 @@ class StandIns:
     def cover(self, module: nn.Module) -> None:
         if not isinstance(module, torch.jit.ScriptModule) and module not in self.covered:
             self.covered[module] = None
-            for name in _torch_private.SLOTS:
+            for name in SLOTS:
                 if not isinstance(slots := vars(module)[name], _Slots):
                     vars(module)[name] = _Slots(module, slots)
 
@@ -48,7 +54,7 @@ class StandIns:
 
     def of(self, owner: nn.Module, value: Any) -> Any:
         if id(value) not in self.made:
-            with _torch_private.unobserved(), torch.inference_mode(False):
+            with unobserved(), torch.inference_mode(False):
                 stand_in = (
                     self._of_tensor(owner, value) if isinstance(value, Tensor) else self._of_script(value)
                 )
@@ -57,8 +63,14 @@ class StandIns:
 
     def _of_tensor(self, owner: nn.Module, tensor: Tensor) -> Tensor:
         hook = state_dict_hook(owner)
-        master = None if hook is None else hook.masters.get(tensor)
-        values = tensor.detach().float() if master is None else current_values(master)
+        if tensor.dtype is torch.float32:
+            values = tensor.detach().to(self.wanted(owner))
+            if not (values.is_meta or torch.equal(values.isinf(), tensor.isinf())):
+                return tensor
+        elif hook is not None and tensor in hook.masters:
+            values = current_values(hook.masters[tensor])
+        else:
+            values = tensor.detach().float()
         return nn.Parameter(values, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else values
 
     def _of_script(self, script: nn.Module) -> nn.Module:
@@ -74,9 +86,7 @@ class StandIns:
     @contextlib.contextmanager
     def for_all_threads(self) -> Iterator[None]:
         """For dynamo, which reads the dicts from C."""
-        views = [
-            (module, name, vars(module)[name]) for module in self.covered for name in _torch_private.SLOTS
-        ]
+        views = [(module, name, vars(module)[name]) for module in self.covered for name in SLOTS]
         for module, name, view in views:
             vars(module)[name] = dict(view.items())
         try:
@@ -98,7 +108,11 @@ class _Slots(dict[str, Any]):
         for stand_ins in reversed(process.stand_ins):
             if stand_ins.thread_id == threading.get_ident() and self.module in stand_ins.covered:
                 owner = value if isinstance(value, nn.Module) else self.module
-                if _is_half(value) and stand_ins.wanted(owner):
+                if (
+                    (width := _width_of(value))
+                    and (dtype := stand_ins.wanted(owner))
+                    and width != dtype.itemsize
+                ):
                     return stand_ins
         return None
 
@@ -140,16 +154,18 @@ class _Slots(dict[str, Any]):
         return self.original
 
 
-def _is_half(value: Any) -> bool:
-    with _torch_private.without_function_modes():
+def _width_of(value: Any) -> int | None:
+    """In bytes, for what may have a stand-in."""
+    with modes.without_function_modes():
         if isinstance(value, torch.jit.ScriptModule):
-            return any(tensor.dtype in HALF_DTYPES for tensor in (*value.parameters(), *value.buffers()))
-        return type(value) in (Tensor, nn.Parameter) and value.dtype in HALF_DTYPES
+            return 2 if any(t.dtype in HALF_DTYPES for t in (*value.parameters(), *value.buffers())) else None
+        if type(value) in (Tensor, nn.Parameter) and value.dtype in HALF_DTYPES:
+            return 2
+        return 4 if type(value) is nn.Parameter and value.dtype is torch.float32 else None
 
 
 @contextlib.contextmanager
-def standing_in(modules: Iterable[nn.Module], wanted: Callable[[nn.Module], bool]) -> Iterator[StandIns]:
-    """Modules that are cast, copied or loaded during the block are covered too."""
+def standing_in(modules: Iterable[nn.Module], wanted: Wanted) -> Iterator[StandIns]:
     stand_ins = StandIns(wanted)
     with process.lock:
         process.stand_ins = [*process.stand_ins, stand_ins]
@@ -166,22 +182,16 @@ def standing_in(modules: Iterable[nn.Module], wanted: Callable[[nn.Module], bool
 
 
 def _views_of(module: nn.Module) -> list[str]:
-    return [name for name in _torch_private.SLOTS if isinstance(vars(module)[name], _Slots)]
+    return [name for name in SLOTS if isinstance(vars(module)[name], _Slots)]
 
 
 def fp32_weights(models: Iterable[nn.Module]) -> contextlib.AbstractContextManager[StandIns]:
     """For a block of this thread, the models have their masters, or else their 16-bit tensors upcast."""
     modules = {module for model in models for module in model.modules()}
-    return standing_in(modules, modules.__contains__)
+    return standing_in(modules, lambda module: torch.float32 if module in modules else None)
 
 
 def save_pretrained(model: Any, /, *args: Any, **kwargs: Any) -> Any:
     """transformers writes the parameters' dtype into the config, and later loads the weights in it."""
     with fp32_weights([model]):
         return type(model).save_pretrained(model, *args, **kwargs)
-
-
-def save_pretrained_in_float32(model: nn.Module) -> None:
-    for module in model.modules():
-        if hasattr(type(module), "save_pretrained"):
-            vars(module).setdefault("save_pretrained", functools.partial(save_pretrained, module))
