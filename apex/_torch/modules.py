@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -13,16 +14,13 @@ from apex._torch import private
 
 BatchNorm: Any = nn.BatchNorm1d.__base__
 SLOTS = "_parameters", "_buffers", "_modules"
+own_parameters, own_buffers, own_children = map(operator.attrgetter, SLOTS)
 STATE_DICT_HOOKS = "_state_dict_hooks", "_state_dict_pre_hooks", "_load_state_dict_pre_hooks"
 COMPILED_CALL = "_compiled_call_impl"  # set by Module.compile()
 # torch looks these methods up on the instance.
 CALL_METHOD, APPLY_METHOD, REPLICATE_METHOD = "_call_impl", "_apply", "_replicate_for_data_parallel"
 SCHEDULER_MARK = "_wrapped_by_lr_sched"
 _Module, _of_modules = private("torch.nn.Module"), private("torch.nn.modules.module")
-
-
-def own_parameters(module: nn.Module) -> dict[str, Any]:
-    return module._parameters
 
 
 def first_parameter(module: nn.Module) -> torch.Tensor | None:
@@ -34,14 +32,6 @@ def first_parameter(module: nn.Module) -> torch.Tensor | None:
         if child is not None and (found := first_parameter(child)) is not None:
             return found
     return None
-
-
-def own_buffers(module: nn.Module) -> dict[str, Any]:
-    return module._buffers
-
-
-def own_children(module: nn.Module) -> dict[str, Any]:
-    return module._modules
 
 
 def register_load_hook(module: nn.Module, hook: Callable[..., None]) -> None:

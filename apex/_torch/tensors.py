@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import sys
 from typing import Any
 
@@ -19,10 +20,7 @@ __getattr__ = renamed(
     accelerator_stream="torch._C._accelerator_getStream",
     lazy_clone="torch._lazy_clone",
 )
-
-
-def version(tensor: Tensor) -> int:
-    return tensor._version
+version = operator.attrgetter("_version")
 
 
 def is_view(tensor: Tensor) -> bool:

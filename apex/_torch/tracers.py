@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 
-from apex._torch import _C, look_up, private, renamed
+from apex._torch import _C, private, renamed
 
 __getattr__ = renamed(__name__, jit_tracing_state="torch._C._get_tracing_state")
 _fx = private("torch.fx._symbolic_trace")
@@ -63,7 +64,7 @@ def is_recording_ops() -> bool:
 
 def tensors_are_virtual() -> bool:
     """Whether ops give fake, batched or dual tensors, or make_fx or a selective checkpoint sees them."""
-    if _C._are_functorch_transforms_active() or _forward_level() >= 0 or is_recording_ops():
+    if _C._are_functorch_transforms_active() or _is_in_dual_level() or is_recording_ops():
         return True
     return _C._len_torch_dispatch_stack() > 0 and (
         _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None
@@ -71,12 +72,8 @@ def tensors_are_virtual() -> bool:
     )
 
 
-def _forward_level() -> int:
-    """It changes, so it cannot be looked up once."""
-    try:
-        return torch.autograd.forward_ad._current_level
-    except AttributeError:
-        return look_up("torch.autograd.forward_ad._current_level")
+def _is_in_dual_level() -> bool:
+    return getattr(forward_ad, "_current_level", 0) >= 0  # which changes, so it cannot be looked up once
 
 
 def in_functorch_transform() -> bool:
@@ -89,7 +86,7 @@ def is_plain_eager() -> bool:
         _C._get_tracing_state()
         or _C._len_torch_dispatch_stack()
         or _C._are_functorch_transforms_active()
-        or _forward_level() >= 0
+        or getattr(forward_ad, "_current_level", 0) >= 0
         or nn.Module.__call__ is not _MODULE_CALL
     )
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,8 +19,8 @@ from apex.kernels.checks import check_lists
 from apex.kernels.updates import Averaging, Weights
 from apex.optimizers import checkpoints
 from apex.optimizers import masters as master_weights
-from apex.optimizers.masters import Master, shared_grad
-from apex.optimizers.watching import master_of
+from apex.optimizers.masters import Master, gradient
+from apex.optimizers.watching import masters_of
 
 Group = dict[str, Any]
 State = dict[str, Any]
@@ -35,8 +36,8 @@ class Batch:
     owners: list[Tensor] = field(default_factory=list)  # as they stand in the group
     grads: list[Tensor] = field(default_factory=list)
     params: list[Tensor] = field(default_factory=list)  # the owners, or their float32 masters
-    copies: list[Tensor] = field(default_factory=list)
     states: list[State] = field(default_factory=list)
+    copies: list[Tensor] = field(default_factory=list)
     buffers: list[list[Tensor]] = field(default_factory=list)  # a list for each of the optimizer's state keys
 
     @property
@@ -62,6 +63,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     _state_keys: tuple[str, ...] = ()
     _options: tuple[str, ...] = ("set_grad_none",)  # the attributes that a copy or a pickle keeps
     _counts_steps = True
+    _batch_key = ""  # an entry of the state in which the parameters of a batch agree
 
     def add_param_group(self, param_group: Group) -> None:
         if isinstance(param_group, dict):
@@ -96,9 +98,6 @@ class FusedOptimizer(torch.optim.Optimizer):
         """The float32 masters that the optimizer keeps by itself, without amp."""
         return {}
 
-    def _batch_key(self, state: State) -> Hashable:
-        return None
-
     def _count_steps(self) -> None:
         for group in self.param_groups:
             group["step"] = group.get("step", 0) + 1
@@ -112,12 +111,13 @@ class FusedOptimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         with torch.no_grad(), modes.without_function_modes():
-            own = self._own_masters()
-            rows = [
-                [(p, master_of(p) or (own.get(p) if own else None)) for p in g["params"]]
-                for g in self.param_groups
-            ]
-            masters = [master for row in rows for _, master in row if master and not master.stepping_thread]
+            rows = [masters_of(group["params"]) for group in self.param_groups]
+            if own := self._own_masters():
+                rows = [
+                    [master or own.get(param) for master, param in zip(row, group["params"], strict=True)]
+                    for row, group in zip(rows, self.param_groups, strict=True)
+                ]
+            masters = [master for row in rows for master in row if master and not master.stepping_thread]
             with master_weights.lock if masters else contextlib.nullcontext():
                 master_weights.before_fused_update(masters)
                 try:
@@ -140,7 +140,7 @@ class FusedOptimizer(torch.optim.Optimizer):
                 "would repeat one bias correction. Use FusedAdam(capturable=True) or FusedMixedPrecisionLamb."
             )
 
-    def _batches(self, rows: list[list[tuple[Tensor, Master | None]]]) -> list[Batch]:
+    def _batches(self, rows: list[list[Master | None]]) -> list[Batch]:
         batches = [
             b for group, row in zip(self.param_groups, rows, strict=True) for b in self._sort(group, row)
         ]
@@ -148,33 +148,30 @@ class FusedOptimizer(torch.optim.Optimizer):
             self._fill_buffers(batch)
         return batches
 
-    def _sort(self, group: Group, owners: list[tuple[Tensor, Master | None]]) -> list[Batch]:
-        batches: dict[Hashable, Batch] = {}
-        for owner, master in owners:
+    def _sort(self, group: Group, masters: list[Master | None]) -> list[Batch]:
+        rows: dict[Any, list[Any]] = collections.defaultdict(list)
+        states = dict(zip(map(id, self.state), self.state.values(), strict=True))  # a master hashes slowly
+        first_key, own_key = self._state_keys[0], self._batch_key
+        for owner, master in zip(group["params"], masters, strict=True):
             if master is None:
                 param, copy, grad = owner, None, owner.grad
             else:
                 param, copy = master.weight, None if master.stepping_thread else master.param
-                grad = shared_grad(master) if master.shares_grad else owner.grad
-            if grad is None:
-                continue
-            if grad.is_sparse:
+                grad = gradient(master) if owner is param else owner.grad
+            if grad is not None:
+                state = states.get(id(owner)) or self.state.get(owner) or {}
+                key = state.get(first_key) is None, copy is None, grad.is_sparse, state.get(own_key)
+                rows[key].append((owner, grad, param, state, copy))
+        batches = []
+        for (is_new, has_no_copies, is_sparse, _), alike in rows.items():
+            if is_sparse:
                 raise RuntimeError(
                     f"{type(self).__name__} does not support sparse gradients; "
                     "use dense ones, or torch.optim.SparseAdam for those parameters."
                 )
-            state = self.state.get(owner) or {}
-            is_new = state.get(self._state_keys[0]) is None
-            key = (is_new, copy is None, self._batch_key(state))
-            if (batch := batches.get(key)) is None:
-                batch = batches[key] = Batch(group, is_new)
-            batch.owners.append(owner)
-            batch.grads.append(grad)
-            batch.params.append(param)
-            batch.states.append(state)
-            if copy is not None:
-                batch.copies.append(copy)
-        return list(batches.values())
+            columns = list(map(list, zip(*alike, strict=True)))
+            batches.append(Batch(group, is_new, *columns[: 4 if has_no_copies else 5]))
+        return batches
 
     def _fill_buffers(self, batch: Batch) -> None:
         """New state joins `self.state` only after the step, so an error leaves the optimizer as it was."""

@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -105,9 +104,7 @@ class FusedAdam(OnDeviceOptimizer):
 
     # The group counts the steps. A parameter that has missed some has a "step" of its own, as in torch.optim,
     # so that its bias correction fits the number of gradients it has seen.
-
-    def _batch_key(self, state: State) -> Hashable:
-        return state.get("step")
+    _batch_key = "step"
 
     def _update(self, batches: list[Batch]) -> None:
         unscale_grads = getattr(self, "grad_scale", None) is not None

@@ -22,6 +22,7 @@ from apex._torch.tensors import is_dtensor, local_shard, set_data, tensors_on, v
 from apex._tracing import is_capturing_graph
 
 stored_grad: Any = Tensor.grad
+own_grad = stored_grad.__get__
 SAVED_MASTER = "master_weight"  # in an optimizer's state dict, beside a parameter's other state
 # A thread that only reads a weight also brings its two copies in line, which must not cross an update.
 lock = threading.RLock()
@@ -46,22 +47,25 @@ class Master:
         return {name: getattr(self, name) for name in ("param", "weight", "is_parked", "seen", "displaced")}
 
 
-def spend(grad: Any) -> None:
-    """A step has used this gradient. It can still be read, but counts again only once it is written."""
-    grad._amp_spent = version(grad)
+def spend(params: Iterable[Tensor]) -> None:
+    """A step has used their gradients. Those can still be read, but count again only once written."""
+    for param in params:
+        if (grad := param.grad) is not None:
+            grad._amp_spent = version(grad)  # type: ignore[attr-defined]
 
 
 def is_spent(grad: Tensor) -> bool:
     return (spent_at := getattr(grad, "_amp_spent", None)) is not None and spent_at == version(grad)
 
 
-def shared_grad(master: Master) -> Tensor | None:
-    """The one gradient of a weight and its master. Function modes and subclass overrides have to be off."""
-    param = master.param
+def gradient(master: Master) -> Tensor | None:
+    """Under amp, the one of a weight and its master. Function modes and subclass overrides have to be off."""
+    param, grad, own = master.param, master.param.grad, own_grad(master.weight)
+    if not master.shares_grad:
+        return own
     if param.grad_dtype is not None:  # a scaled backward pass has it
         return None
-    grad, own = param.grad, stored_grad.__get__(master.weight)
-    if grad is not None and is_spent(grad):
+    if grad is not None and hasattr(grad, "_amp_spent") and is_spent(grad):
         grad = None
     if own is not None:  # a loss has used the master itself
         stored_grad.__set__(master.weight, None)
@@ -125,7 +129,7 @@ def _move(master: Master, device: torch.device) -> None:
         tensor if tensor is None else tensor.to(device, non_blocking=non_blocking)
         for tensor in (master.seen, master.displaced)
     )
-    values, grad = weight.detach().to(device, non_blocking=non_blocking), stored_grad.__get__(weight)
+    values, grad = weight.detach().to(device, non_blocking=non_blocking), own_grad(weight)
     if master.is_bound:
         stored_grad.__set__(weight, None)
         set_data(weight, values)

@@ -26,7 +26,7 @@ from apex._torch.tensors import allow_foreach, is_dtensor, local_shard
 from apex._torch.tracers import is_plain_eager, unobserved
 from apex._tracing import never_compiled
 from apex.optimizers import masters as master_weights
-from apex.optimizers.masters import Master, shared_grad, stored_grad
+from apex.optimizers.masters import Master, gradient, own_grad, stored_grad
 
 _data: Any = Tensor.data
 _VALUE_PROPERTIES = (
@@ -99,7 +99,7 @@ class _MasterWeight(_Watched):
     def grad(self: Any) -> Tensor | None:
         master = master_of(self)
         with modes.without_function_modes():
-            return shared_grad(master) if master and master.shares_grad else stored_grad.__get__(self)
+            return own_grad(self) if master is None else gradient(master)
 
     @grad.setter
     def grad(self: Any, value: Tensor | None) -> None:
@@ -148,6 +148,10 @@ def stand_in(master: Master) -> Tensor:
 def master_of(tensor: Tensor) -> Master | None:
     """For a tensor in an optimizer's `param_groups`."""
     return None if (reference := _masters.get(id(tensor))) is None else reference()
+
+
+def masters_of(tensors: Sequence[Tensor]) -> list[Any]:
+    return [reference and reference() for reference in map(_masters.get, map(id, tensors))]
 
 
 def alias_of(master: Master) -> Tensor:

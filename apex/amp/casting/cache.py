@@ -56,13 +56,13 @@ def cast(weight: nn.Parameter, dtype: torch.dtype) -> Tensor:
         if weight.is_meta or is_capturing_graph():
             return NARROW[dtype](weight)
         stream = torch_tensors.accelerator_stream(weight.get_device())
-    if weight.is_inference() or not torch_tensors.can_mark():
+    try:
+        # The mark comes first: another thread renews it only after it has dropped the entry.
+        is_unwritten, key = torch_tensors.is_marked(weight), torch_tensors.storage_address(weight)
+        stamp = dtype, version(weight), weight.shape, weight.stride(), stream
+    except RuntimeError:  # an inference tensor has no version, or torch has no mark
         return NARROW[dtype](weight)
-    # The mark comes first: another thread renews it only after it has dropped the entry.
-    is_unwritten, key = torch_tensors.is_marked(weight), torch_tensors.storage_address(weight)
-    stamp = dtype, version(weight), weight.shape, weight.stride(), stream
-    entry = process.copies.get(key)
-    if is_unwritten and entry is not None and entry[1] == stamp and not version(entry[0]):
+    if is_unwritten and (entry := process.copies.get(key)) and entry[1] == stamp and not version(entry[0]):
         return with_values(weight, entry[0]) if is_trained else entry[0]
     return _renew(weight, key, stamp)
 

@@ -158,7 +158,7 @@ def plain_policy() -> Policy | None:
         or thread.disabled
         or modes.any_autocast_enabled() is not policy.has_switch
         or not (torch_autograd.forward_grad_enabled() or torch.is_inference_mode_enabled())
-        or not recomputation.is_observed(torch_autograd.saved_tensors_hooks(False))
+        or ((hooks := torch_autograd.saved_tensors_hooks(False)) and not recomputation.is_observed(hooks))
         or not is_plain_eager()
     ):
         return None

@@ -24,7 +24,7 @@ from apex._torch.modules import CALL_METHOD, first_parameter
 from apex._torch.tracers import unobserved
 from apex._tracing import is_capturing_graph, is_symbolic_tracing, is_tracing
 from apex.amp import wrap
-from apex.amp.casting import decorators, placement, scope
+from apex.amp.casting import decorators, layers, placement, scope
 from apex.amp.casting.policies import Policy
 from apex.amp.casting.recomputation import Record
 from apex.amp.casting.switch import Scope
@@ -71,6 +71,22 @@ class Link:
             while entered:
                 scope.leave(entered.pop())
         return self._cast_output(output) if self.is_root else output
+
+    @passed_over_by_dynamo
+    def run_idly(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        """`run`, for a 16-bit part of a model that has float32 tensors elsewhere, in plain eager code."""
+        with modes.without_function_modes():
+            is_narrow = _are_narrow(self.idles_in, args, kwargs)
+        if not is_narrow:
+            return self.run(module, args, kwargs)
+        policy, mode = thread.policy, placement.uninstall()
+        try:
+            thread.policy, thread.real_scope = self.idles_in, (self.idles_in, False)
+            return type(module).forward(module, *args, **kwargs)
+        finally:
+            thread.policy, thread.real_scope = policy, (policy, False)
+            if mode is not None:
+                placement.install(mode)
 
     @passed_over_by_dynamo
     def _call(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -183,9 +199,17 @@ class Forward(WeakMethod):
     @passed_over_by_dynamo
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not is_dynamo_compiling() and (module := self.module()) is not None:
-            link, policy = self.link, thread.policy
-            if policy in link.passed or (policy is link.idles_in and _are_narrow(policy, args, kwargs)):
-                return type(module).forward(module, *args, **kwargs)
+            link, policy, forward = self.link, thread.policy, type(module).forward
+            if policy is link.idles_in:
+                is_lone = len(args) == 1 and not kwargs and getattr(args[0], "dtype", None) is policy.dtype
+                if is_lone or _are_narrow(policy, args, kwargs):
+                    return forward(module, *args, **kwargs)
+            elif policy in link.passed:
+                is_layer = forward in layers.FORWARDS and len(args) == 1 and not kwargs
+                output = layers.run(forward, module, args[0]) if is_layer else None
+                return forward(module, *args, **kwargs) if output is None else output
+            elif link.idles_in and policy is link.model.mixed and scope.plain_policy() and not thread.export:
+                return link.run_idly(module, args, kwargs)
         return self.__func__(self.__self__, *args, **kwargs)
 
 

@@ -188,7 +188,7 @@ def _reduce(module: Any, protocol: int) -> Any:
     vars(plain).update(vars(module))
     _strip(vars(plain))
     masters = {id(master.param): master for master in masters_in(module)}
-    make, arguments, *rest = type(module).__reduce_ex__(plain, protocol)
+    make, arguments, *rest = plain.__reduce_ex__(protocol)
     saved = functools.partial(_with_masters, masters)
     arguments, rest = tuple(map(saved, arguments)), list(map(saved, rest))
     if (model := model_of(module)) is None:

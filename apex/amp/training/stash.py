@@ -250,9 +250,7 @@ class Stash:
             if shared := {master for other in others if other.has_gradients for master in other.masters}:
                 masters = [master for master in masters if master not in shared]
         borrowed = [weight for weight in plain if weight.grad_dtype is None] if self.partition else []
-        for param in [master.param for master in masters] + borrowed:
-            if (grad := param.grad) is not None:
-                spend(grad)
+        spend([master.param for master in masters] + borrowed)
 
     # The names that programs written for NVIDIA's apex read.
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 
 import torch
@@ -11,9 +12,12 @@ from apex import kernels
 from apex._torch.tensors import is_view, version
 from apex.amp.scaler import LossScaler
 from apex.amp.state import process, thread
-from apex.optimizers.masters import Master, is_spent, shared_grad, stored_grad
+from apex.optimizers.masters import Master, gradient, is_spent, own_grad, stored_grad
 
 _SMALLEST_CHUNK = 2048  # elements
+
+_form = operator.attrgetter("dtype", "is_sparse", "requires_grad")
+_NARROW_AND_DENSE = {(torch.float16, False, False), (torch.bfloat16, False, False)}
 
 
 class ScaledPass:
@@ -31,8 +35,8 @@ class ScaledPass:
         self.earlier: dict[int, Tensor] = {}
         self.views: dict[int, Tensor] = {}  # of a DDP bucket or a flat buffer, which get the result
         for master in masters:
-            if stored_grad.__get__(master.weight) is not None:
-                shared_grad(master)
+            if own_grad(master.weight) is not None:
+                gradient(master)
         # `export_mode` computes with the masters, and DDP's buckets are 16-bit.
         is_exact = not carry and not process.ddps and getattr(thread.precision, "precision", None) == "fp32"
         for param in self.widened:
@@ -77,8 +81,8 @@ class ScaledPass:
         """
         self.close()
         for master in self.masters:
-            if stored_grad.__get__(master.weight) is not None:  # the loss has used the master itself
-                shared_grad(master)
+            if own_grad(master.weight) is not None:  # the loss has used the master itself
+                gradient(master)
         work, fresh, is_reached = _Unscaling(self.scaler, self.scale), [], False
         for is_widened, params in ((False, self.plain), (True, self.widened)):
             for param in params:
@@ -86,14 +90,14 @@ class ScaledPass:
                     param.grad = self._put_back(param)
                     continue
                 is_reached, earlier = True, self.earlier.get(id(param)) if self.earlier else None
-                if not (_suits_kernels(new) and (earlier is None or _suits_kernels(earlier))):
+                if is_widened and earlier is None and _form(new) in _NARROW_AND_DENSE:
+                    fresh.append(param)
+                elif not (_suits_kernels(new) and (earlier is None or _suits_kernels(earlier))):
                     param.grad = work.with_plain_ops(new.float() if is_widened else new, earlier)
                 elif earlier is not None:
                     # Into the tensor that was there, as autograd does: a CUDA graph may know its address.
                     out = new if is_view(new) and not is_widened else self.views.get(id(param), earlier)
                     param.grad = work.add(new, earlier, out)
-                elif is_widened and new.dtype is not float32:
-                    fresh.append(param)
                 else:
                     work.in_place.append(new)
         work.run()

@@ -50,7 +50,10 @@ def test_each_missing_name_breaks_only_its_own_feature():
         assert "import" not in failures, path
         for message in failures.values():
             assert path in message and f"torch {torch.__version__}" in message, (path, message)
-    assert sum(not failures for failures in outcomes.values()) > len(PATHS) / 2
+    unrelated = [
+        path for path in PATHS if path.startswith(("torch.distributed", "torch._dynamo", "torch.onnx"))
+    ]
+    assert unrelated and [path for path in unrelated if "training" in outcomes[path]] == []
     assert "training" in outcomes["torch._C._push_on_torch_function_stack"]
 
 
