@@ -21,6 +21,7 @@ from L0.amp_helpers import (
     train,
 )
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from apex import amp
 from apex.optimizers import FusedAdam
@@ -138,6 +139,39 @@ def test_keep_fp32_saves_a_layer_that_overflows(level, precision, by_class, trac
             result = tracer(model, batch(0))
     assert half_dtypes(result, batch(1)) == {f16}
     assert_matches(result(batch(1)), expected, f16)
+
+
+class Checkpointed(nn.Sequential):
+    use_reentrant = False
+
+    def forward(self, x):
+        for layer in self:
+            x = checkpoint(layer, x.tanh(), use_reentrant=self.use_reentrant)
+        return x
+
+
+@pytest.mark.parametrize("dynamo", [True, False])
+@pytest.mark.parametrize(("level", "use_reentrant"), [("O1", False), ("O2", True)])
+def test_a_model_that_calls_checkpoint(level, use_reentrant, dynamo):
+    model = Checkpointed(nn.Linear(8, 8), nn.Linear(8, 4))
+    model.use_reentrant, expected = use_reentrant, model(batch(1))
+    with amp.export_mode():
+        exported = OnnxFile.of(set_up(level, model)[0].eval(), batch(0), dynamo=dynamo)
+    assert set(exported.product_dtypes.values()) == {f16}
+    assert_matches(exported(batch(1)), expected, f16)
+
+
+@pytest.mark.parametrize("dynamo", [True, False])
+def test_a_file_from_o2_is_half_the_size_with_its_frozen_layers(dynamo):
+    model = nn.Sequential(nn.Embedding(512, 256), nn.Linear(256, 256), nn.Linear(256, 64)).eval()
+    model[:2].requires_grad_(False)
+    example, unseen = torch.randint(512, (2, 6))
+    expected, size = model(unseen), sum(weight.nbytes for weight in model.parameters())
+    set_up("O2", model, lambda _: torch.optim.SGD(model[2].parameters(), 0.1))
+    with amp.export_mode():
+        exported = OnnxFile.of(model, example, dynamo=dynamo)
+    assert exported.proto.ByteSize() < 0.52 * size and model[1].weight.dtype is f32
+    assert_matches(exported(unseen), expected, f16)
 
 
 def test_a_strict_export():

@@ -68,6 +68,7 @@ def test_the_demo():
     assert "fp32" in output.split("onnxruntime accuracy")[1]
 
 
+@pytest.mark.download
 @pytest.mark.parametrize("level", ["O1", "O2"])
 def test_distilbert(level, device):
     from transformers import AutoModelForSequenceClassification, AutoTokenizer

@@ -60,6 +60,9 @@ CPU_WRITES = {
     "array": lambda m: np.asarray(m.weight.detach()).__setitem__((3, 3), 9),
     "apply": lambda m: m.weight.detach().apply_(abs),
     "thread without the mode": lambda m: in_thread(lambda: m.weight.detach().mul_(0.5)),
+    "data in such a thread": lambda m: in_thread(lambda: m.weight.data.mul_(0.5)),
+    "numpy in such a thread": lambda m: in_thread(lambda: m.weight.detach().numpy().fill(0.5)),
+    "compiled code": lambda m: torch.compile(lambda w: w.data.mul_(0.5), backend="eager")(m.weight),
 }
 
 
@@ -83,6 +86,16 @@ def test_writes_through_an_alias_that_was_kept(alias):
         model(batch(0))
         kept[3, 3] = value
         assert_fresh(model)
+
+
+def test_a_cached_weight_can_be_freed_and_refilled_as_fsdp_does(device):
+    model = linear(device)
+    model(batch(0, device))
+    storage, size = model.weight.untyped_storage(), model.weight.nbytes
+    storage.resize_(0)
+    storage.resize_(size)
+    model.weight.data.fill_(0.25)
+    assert_fresh(model)
 
 
 def test_an_alias_through_dlpack():

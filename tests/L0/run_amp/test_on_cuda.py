@@ -161,6 +161,25 @@ def test_frozen_weights_take_no_device_memory():
     assert cost.kept_bytes == model.weight.nbytes
 
 
+def test_a_step_at_o2_peaks_at_18_bytes_a_parameter(no_collector):
+    with gpu.measure() as cost:
+        layers = nn.Sequential(*(nn.Linear(256, 256, bias=False) for _ in range(16)))
+        model, optimizer = set_up("O2", layers, optimizers.FusedAdam, "cuda")
+        for _ in range(3):
+            optimizer.zero_grad()
+            for layer in model:  # no product, for which a card would allocate a workspace
+                backward(layer.weight[0].float().sum(), optimizer, delay_unscale=layer is not model[-1])
+            optimizer.step()
+    assert optimizer.state
+    assert cost.peak_bytes <= (18 * 16 + 4) * 256 * 256
+
+
+def test_the_state_dict_of_a_frozen_base_takes_no_memory():
+    model = nn.Sequential(nn.Linear(512, 512).half().requires_grad_(False), nn.Linear(512, 1))
+    model, _ = set_up("O2", model, lambda _: torch.optim.SGD(model[1].parameters(), 0.1), "cuda")
+    assert cost_of(model.state_dict, warm_ups=0).peak_bytes < model[0].weight.nbytes / 10
+
+
 CAPTURABLE = {
     "SGD": lambda params: torch.optim.SGD(params, 0.05, momentum=0.9),
     "AdamW": lambda params: torch.optim.AdamW(params, capturable=True),

@@ -1,4 +1,4 @@
-"""A pair of gloo ranks that stays up for many tests, since starting a process is slow."""
+"""Gloo ranks that stay up for many tests, since starting a process is slow."""
 
 import datetime
 import faulthandler
@@ -26,7 +26,7 @@ HANG_SECONDS = 180
 
 
 def on_ranks(scenario):
-    """Turn `scenario(rank, **parameters)` into a test that runs it on both ranks."""
+    """Turn `scenario(rank, **parameters)` into a test that runs it on every rank."""
 
     @functools.wraps(scenario)
     def test(rank, **parameters):
@@ -35,22 +35,22 @@ def on_ranks(scenario):
     return test
 
 
-class Pair:
-    def __init__(self, new_folder):
-        self.new_folder, self.workers = new_folder, []
+class Ranks:
+    def __init__(self, new_folder, count=2):
+        self.new_folder, self.count, self.workers = new_folder, count, []
 
     def start(self):
         self.folder = folder = self.new_folder()
         path = os.pathsep.join([str(TESTS), *filter(None, [os.environ.get("PYTHONPATH")])])
         self.workers = [
             subprocess.Popen(
-                [sys.executable, "-m", "L0.run_parallel.ranks", str(rank)],
+                [sys.executable, "-m", "L0.run_parallel.ranks", str(rank), str(self.count)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 cwd=folder,
                 env={**os.environ, **LOOPBACK, "PYTHONPATH": path},
             )
-            for rank in range(2)
+            for rank in range(self.count)
         ]
 
     def stop(self):
@@ -77,13 +77,13 @@ class Pair:
             del waiting[pipe]
 
 
-def serve(rank):
+def serve(rank, count):
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     faulthandler.enable(os.open(f"crash{rank}", os.O_WRONLY | os.O_CREAT))
     timeout = datetime.timedelta(seconds=HANG_SECONDS)
     dist.init_process_group(
-        "gloo", store=dist.FileStore("store", 2), rank=rank, world_size=2, timeout=timeout
+        "gloo", store=dist.FileStore("store", count), rank=rank, world_size=count, timeout=timeout
     )
     importlib.import_module("torch._dynamo")  # DDP does; here it is before the freeze
     gc.freeze()
@@ -105,4 +105,4 @@ def serve(rank):
 
 
 if __name__ == "__main__":
-    serve(int(sys.argv[1]))
+    serve(*map(int, sys.argv[1:]))

@@ -187,6 +187,20 @@ def test_accumulation_under_no_sync(rank, level, wrapper, kind, delay_unscale):
 
 
 @each_level
+@on_ranks
+def test_a_forward_pass_without_gradients_does_not_put_off_the_check(rank, level):
+    model, optimizer = initialized(level)
+    ddp = WRAPPERS["torch"](model)
+    loss = loss_of(ddp, 0, rank) * 1e38
+    with torch.no_grad():
+        loss_of(ddp, 1, rank)
+    backward(loss, optimizer)
+    nn.utils.clip_grad_value_(model.parameters(), 1.0)
+    optimizer.step()
+    assert torch.equal(weights(optimizer), START) and scale() == 512
+
+
+@each_level
 @each_wrapper
 @on_ranks
 def test_accumulation_into_bucket_views(rank, level, wrapper):

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+from unittest import mock
 
 import gpu
 import pytest
@@ -628,3 +629,21 @@ def test_fsdp2_with_shards_in_host_memory(rank, level):
         train(model, optimizer, range(3), rank)
         assert set(dtypes) == {torch.float16} and all(w.is_cpu for w in amp.master_params(optimizer))
         assert_learnt(weights(model), reference("FusedLAMB")[0], level)
+
+
+@on_ranks
+def test_unscaling_waits_for_the_stream_on_which_fsdp2_reduces(rank):
+    model, optimizer = build("FSDP2", "O1", "SGD")
+    model.set_is_last_backward(False)
+    recorded, awaited = [], []
+
+    def record_event(*_):
+        recorded.append(torch.cpu.Event())
+        return recorded[-1]
+
+    def wait_event(_, event):
+        awaited.append(event)
+
+    with mock.patch.multiple(torch.cpu.Stream, record_event=record_event, wait_event=wait_event):
+        backward(loss_of(model, 0, rank), optimizer)
+    assert recorded[-1] in awaited
