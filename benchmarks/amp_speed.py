@@ -3,18 +3,15 @@
 import argparse
 import copy
 import resource
-from collections.abc import Callable
 
 import torch
 from bandwidth import peak_bytes
-from timing import median_seconds
+from timing import Run, median_seconds, size_factor
 from torch import nn
 from torch.overrides import BaseTorchFunctionMode
 
 from apex import amp
 from apex.amp import wrap
-
-Run = Callable[[], object]
 
 
 def transformer() -> nn.Module:
@@ -100,14 +97,15 @@ def memory_over_steps(device: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--tokens", type=int, default=128, help="in a training batch")
+    parser.add_argument("--tokens", type=int, help="in a training batch; by default 128 on the CPU")
     options = parser.parse_args()
     torch.backends.mha.set_fastpath_enabled(False)
     device = options.device
+    tokens = options.tokens or (128 if device == "cpu" else 2048 * size_factor(device))
     print("| Case | amp, ms | autocast, ms | Speed of amp | Peak MB, amp / autocast |\n|---|---|---|---|---|")
-    batch = torch.randn(4, options.tokens // 4, 512, device=device)
+    batch = torch.randn(4, tokens // 4, 512, device=device)
     compare(
-        f"Transformer, training on {options.tokens} tokens",
+        f"Transformer, training on {tokens} tokens",
         *training(transformer().to(device), batch),
         device,
     )

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from timing import median_seconds
+from timing import Run, median_seconds, size_factor
 from torch.profiler import ProfilerActivity, profile
 
 from apex.kernels import backends
@@ -16,7 +16,6 @@ from apex.kernels import backends
 GROWTH = 10
 PLOTTED_MULTIPLES = (1 / 64, 1 / 16, 1 / 4, 1, 4)
 
-Run = Callable[[], object]
 # A layer, the tensors that get a gradient, of which it takes the first, and its output's gradient.
 Layer = tuple[Callable[..., torch.Tensor], list[torch.Tensor], torch.Tensor]
 
@@ -43,7 +42,8 @@ def parse_options(description: str | None, plots: bool = True) -> argparse.Names
         parser.add_argument("--plot", type=Path, metavar="PNG", help="plot speed and memory against size")
     options = parser.parse_args()
     kernels = backends.backend(torch.device(options.device).type).description
-    print(f"torch {torch.__version__}, {options.device}, {torch.get_num_threads()} threads, {kernels}\n")
+    print(f"torch {torch.__version__}, {options.device}, {torch.get_num_threads()} threads, {kernels}")
+    print(f"Sizes are {size_factor(options.device)} times those that this script names.\n")
     return options
 
 
@@ -77,11 +77,12 @@ def peak_bytes(run: Run, device: str) -> int:
 
 
 class Bench:
-    """Negates 512 MB in place before each contender. That gives the bandwidth, and empties the caches."""
+    """Negates 512 MB or more in place before each contender: that gives the bandwidth, and empties caches."""
 
     def __init__(self, options: argparse.Namespace) -> None:
         self.device, self.rounds = options.device, options.rounds
-        self.memory = torch.ones(128_000_000, device=self.device)
+        self.size = size_factor(self.device)
+        self.memory = torch.ones(128_000_000 * self.size, device=self.device)
         self.bandwidths: list[float] = []
 
     def seconds(self, contest: Contest) -> dict[str, float]:
@@ -91,7 +92,7 @@ class Bench:
         sequence = {"prepare": contest.prepare}
         for name, run in runs.items():
             sequence |= {f"probe before {name}": self.memory.neg_, name: run}
-        seconds = median_seconds(sequence, rounds=self.rounds, device=self.device)
+        seconds = median_seconds(sequence, rounds=self.rounds, device=self.device, back_to_back=True)
         self.bandwidths.append(2 * self.memory.nbytes / min(seconds[f"probe before {name}"] for name in runs))
         return {name: seconds[name] for name in runs}
 
@@ -114,14 +115,14 @@ def _print_table(contests: Contests, bench: Bench) -> None:
     print(f"| Peak MB, apex / that peer | Time at {GROWTH} times the size | Compiled, torch / apex |")
     print("|---" * 8 + "|")
     for name, make in contests.items():
-        contest = make(1)
+        contest = make(bench.size)
         seconds, megabytes = bench.seconds(contest), bench.megabytes(contest)
         ours, fastest = seconds["apex"], min(contest.peers, key=seconds.__getitem__)
         share = contest.bytes_moved / ours / bench.bandwidths[-1]
         peers = ", ".join(f"{peer} {seconds[peer] * 1e3:.2f}" for peer in contest.peers)
         compiled = f"{seconds['inductor'] / seconds['compiled']:.2f}" if contest.compiled else ""
         del contest
-        growth = bench.seconds(make(GROWTH)._replace(peers={}, compiled=None))["apex"] / ours
+        growth = bench.seconds(make(GROWTH * bench.size)._replace(peers={}, compiled=None))["apex"] / ours
         print(
             f"| {name} | {peers} | {ours * 1e3:.2f} | {seconds[fastest] / ours:.2f} | {share:.0%} "
             f"| {megabytes['apex']:.0f} / {megabytes[fastest]:.0f} | {growth:.1f}x | {compiled} |",
@@ -140,7 +141,7 @@ def _plot(contests: Contests, bench: Bench, path: Path) -> None:
     ):
         points = []
         for multiple in PLOTTED_MULTIPLES:
-            contest = make(multiple)._replace(compiled=None)
+            contest = make(multiple * bench.size)._replace(compiled=None)
             points.append((contest.bytes_moved / 1e6, bench.seconds(contest), bench.megabytes(contest)))
         sizes = [size for size, _, _ in points]
         for who, style in zip(("apex", *contest.peers), ("o-", "^:", "x--"), strict=False):

@@ -5,13 +5,15 @@ The peer: a foreach copy to float32, unscaling with its check, AdamW(fused=True)
 
 import contextlib
 import functools
+import time
 
 import torch
-from bandwidth import Contest, parse_options, report
+from bandwidth import Contest, parse_options, peak_bytes, report
 from fused_optimizers import make_params
 from torch import nn
 
 from apex import amp
+from apex.amp import wrap
 from apex.optimizers import FusedAdam
 
 
@@ -61,13 +63,54 @@ def contest(level: str, dtype: torch.dtype, device: str, multiple: float) -> Con
         param.grad = None
     peer = functools.cache(lambda: TorchUpdate(make_params(device, multiple), grads))
     ours = ApexUpdate(params, grads, level)
-    # For each weight: 2 bytes for the overflow check, 16 read and 14 written by the step.
+    # For each weight, unscaling reads 2 bytes and writes 4, and the step reads 18 and writes 14.
     return Contest(
         ours.leave_and_step,
-        {"foreach and fused AdamW": lambda: peer()()},
-        32 * sum(map(torch.numel, params)),
+        {"foreach and fused AdamW": wrap.installed(False)(lambda: peer()())},
+        38 * sum(map(torch.numel, params)),
         ours.enter,
     )
+
+
+def print_host_time(device: str) -> None:
+    """On tensors so small that only the host's time counts. It decides on a GPU, where the bytes are fast."""
+    amp.reset()
+    params, masters = ([nn.Parameter(torch.rand(4, device=device)) for _ in range(160)] for _ in range(2))
+    grads = [torch.rand(4, device=device).half() for _ in params]
+    for master in masters:
+        master.grad = torch.zeros_like(master)
+    ours, peer = ApexUpdate(params, grads, "O2"), TorchUpdate(masters, grads)
+    runs = {
+        "apex": ours.leave_and_step,
+        "torch": wrap.installed(False)(peer),
+        "torch in a thread that uses amp": peer,
+    }
+    best = dict.fromkeys(runs, float("inf"))
+    for _ in range(200):
+        ours.enter()
+        for name, run in runs.items():
+            start = time.thread_time()
+            run()
+            best[name] = min(best[name], time.thread_time() - start)
+    print("\nThe host's time:", ", ".join(f"{name} {seconds * 1e3:.2f} ms" for name, seconds in best.items()))
+
+
+def print_peak_memory(device: str) -> None:
+    width, layers = 512, 64
+
+    def train() -> None:
+        model = nn.Sequential(*(nn.Linear(width, width, bias=False, device=device) for _ in range(layers)))
+        optimizer = FusedAdam(model.parameters())
+        amp.initialize(model, optimizer, opt_level="O2", loss_scale=1.0, verbosity=0)
+        for _ in range(3):
+            optimizer.zero_grad()
+            with amp.scale_loss(model(torch.ones(1, width, device=device)).sum(), optimizer) as scaled_loss:
+                scaled_loss.backward()
+            optimizer.step()
+
+    amp.reset()
+    per_weight = peak_bytes(train, device) / (layers * width**2)
+    print(f"Peak memory of whole steps, with {layers} equal tensors: {per_weight:.2f} bytes a parameter")
 
 
 if __name__ == "__main__":
@@ -77,3 +120,6 @@ if __name__ == "__main__":
         "O5 update, bfloat16": functools.partial(contest, "O5", torch.bfloat16, options.device),
     }
     report(contests, options)
+    if not options.plot:
+        print_host_time(options.device)
+        print_peak_memory(options.device)

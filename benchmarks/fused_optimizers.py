@@ -57,8 +57,13 @@ class ForeachLamb:
 
 def adam(device: str, multiple: float) -> Contest:
     params = make_params(device, multiple)
-    ours, peer = FusedAdam(params, weight_decay=0.01), torch.optim.AdamW(params, fused=True)
-    return Contest(ours.step, {"fused AdamW": peer.step}, 7 * sum(param.nbytes for param in params))
+    peers = {"fused AdamW": torch.optim.AdamW(params, fused=True).step}
+    if device != "cpu":
+        torch.compiler.reset()
+        peers["Triton"] = torch.compile(torch.optim.AdamW(params, capturable=True).step, dynamic=False)
+    return Contest(
+        FusedAdam(params, weight_decay=0.01).step, peers, 7 * sum(param.nbytes for param in params)
+    )
 
 
 def lamb(device: str, multiple: float) -> Contest:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from bandwidth import parse_options, peak_bytes
-from timing import median_seconds
+from timing import median_seconds, size_factor
 from torch import Tensor, nn
 
 from apex import amp
@@ -111,7 +111,8 @@ def megabytes(side: str, size: Size, device: str) -> float:
 
 
 if __name__ == "__main__":
-    options, size = parse_options(__doc__, plots=False), Size()
+    options = parse_options(__doc__, plots=False)
+    size = Size() if options.device == "cpu" else Size(1024, 8, size_factor(options.device), 2048)
     steps = {side: make_step(side, size, options.device) for side in SIDES}
     seconds = median_seconds(steps, rounds=options.rounds, device=options.device)
     print(f"{size}\n\n| Side | ms | Against apex, eager | Peak MB | Last loss |\n" + "|---" * 5 + "|")

@@ -15,6 +15,27 @@ settings.register_profile(
 settings.load_profile("apex")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--skip-missing", action="store_true", help="skip a test that lacks a package")
+
+
+def missing_package(config, error):
+    """The reason for a skip, if that error says that another project's package is not installed."""
+    if config.getoption("--skip-missing") and isinstance(error, ModuleNotFoundError):
+        package = (error.name or "apex").partition(".")[0]
+        if importlib.util.find_spec(package) is None:
+            return f"needs the package {package}"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    report = yield
+    error = report.failed and report.call.excinfo.value.__cause__
+    if reason := missing_package(collector.config, error):
+        report.outcome, report.longrepr = "skipped", (str(collector.path), 0, reason)
+    return report
+
+
 def pytest_itemcollected(item):
     """A test that has a CUDA device among its parameters needs no marker."""
     parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
@@ -47,11 +68,13 @@ def pytest_runtest_setup(item):
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_call():
+def pytest_runtest_call(item):
     """The simulator names its own limits, such as sparse tensors, when a test runs into one."""
     try:
         return (yield)
     except Exception as error:
+        if reason := missing_package(item.config, error):
+            pytest.skip(reason)
         for cause in (error, error.__context__):
             if isinstance(cause, NotImplementedError) and str(cause).startswith("cuda_sim has no"):
                 pytest.skip(f"needs a real GPU: {cause}")

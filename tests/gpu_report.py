@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import datetime
+import importlib.util
 import os
 import platform
 import re
@@ -22,7 +23,14 @@ SECONDS_PER_COMMAND = 570
 ENVIRONMENT = os.environ | {
     "PYTHONPATH": os.pathsep.join(filter(None, [f"{ROOT}", f"{ROOT}/shims", os.environ.get("PYTHONPATH")])),
     "PYTHONUNBUFFERED": "1",
+    "HF_HUB_OFFLINE": "1",
     "APEX_CUDA_EXT": "1",  # so a module that is not built is a failure, and not a skipped test
+}
+# Each group is a part, so that it ends in time even in one process.
+TEST_GROUPS = {
+    "amp": ["run_amp"],
+    "export": ["amp_export", "amp_onnx"],
+    "parallel": ["run_parallel"],
 }
 SIMULATED_NOTICE = (
     "**Simulated: nothing here ran on a GPU, and nothing is timed.** "
@@ -33,12 +41,27 @@ SIMULATED_NOTICE = (
 def parts() -> dict[str, list[str]]:
     """The arguments of `python` for each part, in the order in which they run."""
     emulate = ["-c", "import torch, cuda_sim; cuda_sim.apex_kernels.library()"]
-    pytest = ["-m", "pytest", "-q", "-rfEs", "--tb=short", "--disable-warnings", "-n", "auto"]
+    pytest = [
+        "-m",
+        "pytest",
+        "-q",
+        "-rfEs",
+        "--tb=short",
+        "--disable-warnings",
+        "--skip-missing",
+        "-m",
+        "cuda",
+    ]
+    if importlib.util.find_spec("xdist"):
+        pytest += ["-n", "auto", "--maxprocesses", "4"]
+    groups = {name: [f"tests/L0/{folder}" for folder in folders] for name, folders in TEST_GROUPS.items()}
+    ignored = [f"--ignore={folder}" for folders in groups.values() for folder in folders]
+    groups["others"] = ["tests/cuda_sim", "tests/L0", *ignored]
     return {
         "build": emulate if gpu.SIMULATED else ["setup.py", "-q", "build_ext", "--inplace", "--force"],
         "self-check": ["-m", "apex"],
         **{f"digits-{level}": ["examples/digits.py", "--opt-level", level] for level in ("O1", "O2")},
-        "tests": [*pytest, "--maxprocesses", "4", "-m", "cuda", "tests/cuda_sim", "tests/L0"],
+        **{f"tests-{name}": [*pytest, *paths] for name, paths in groups.items()},
         **{
             path.stem: [f"benchmarks/{path.name}", "--help" if gpu.SIMULATED else "--device=cuda"]
             for path in sorted(ROOT.glob("benchmarks/*.py"))
@@ -70,7 +93,21 @@ def run(arguments: list[str], seconds: float | None) -> tuple[str, str]:
                 os.killpg(process.pid, signal.SIGKILL)  # its workers too, which would hold on to the card
             process.wait()
         log.seek(0)
-        return verdict, log.read().strip()
+        output = log.read().strip()
+    missing = re.search(r"^ModuleNotFoundError: No module named '(\w+)'\Z", output, re.M)
+    if missing and missing[1] != "apex":
+        return f"skipped: {missing[1]} is not installed", ""
+    return verdict + _skips(output), output
+
+
+def _skips(output: str) -> str:
+    """What pytest has skipped, for the summary."""
+    skips = [(int(count), reason) for count, reason in re.findall(r"^SKIPPED \[(\d+)\](.*)", output, re.M)]
+    on_two = sum(count for count, reason in skips if "needs 2 CUDA" in reason)
+    others = sum(count for count, _ in skips) - on_two
+    notes = [f"{on_two} tests need two devices and did not run"] * bool(on_two)
+    notes += [f"{others} skipped for the reasons that its section gives"] * bool(others)
+    return "".join(f"; {note}" for note in notes)
 
 
 def section(name: str, arguments: list[str], verdict: str, output: str) -> str:
@@ -112,10 +149,13 @@ def report(sections: list[str]) -> str:
 
 def main(all_parts: dict[str, list[str]], argv: list[str]) -> int | str:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"default: all of {', '.join(all_parts)}")
+    parser.add_argument(
+        "parts", nargs="*", help=f"default: all of {', '.join(all_parts)}; `tests` is each test part"
+    )
     parser.add_argument("--output", type=Path, default=Path("gpu-report.md"))
     options = parser.parse_args(argv)
-    if unknown := set(options.parts) - set(all_parts):
+    families = {name: {name, name.partition("-")[0]} for name in all_parts}
+    if unknown := set(options.parts).difference(*families.values()):
         parser.error(f"no part is called {', '.join(sorted(unknown))}; choose from {', '.join(all_parts)}")
     if not torch.cuda.is_available():
         return f"torch {torch.__version__} sees no GPU, so there is nothing to report. Try `make test-sim`."
@@ -124,14 +164,14 @@ def main(all_parts: dict[str, list[str]], argv: list[str]) -> int | str:
     kept = options.output.with_suffix(".parts")
     kept.mkdir(parents=True, exist_ok=True)
     files = {name: kept / f"{name}.md" for name in all_parts}
-    chosen = [name for name in all_parts if name in options.parts or not options.parts]
+    chosen = [name for name in all_parts if families[name] & set(options.parts) or not options.parts]
     for name in chosen:
         files[name].unlink(missing_ok=True)
     failed = []
     for name in chosen:
         print(f"Running {name}...", flush=True)
         verdict, output = run(all_parts[name], None if gpu.SIMULATED else SECONDS_PER_COMMAND)
-        failed += [name] * (verdict != "passed")
+        failed += [name] * verdict.startswith("FAILED")
         print(text := section(name, all_parts[name], verdict, output), flush=True)
         files[name].write_text(text)
         options.output.write_text(report([file.read_text() for file in files.values() if file.exists()]))
