@@ -3,6 +3,8 @@ VENV := .venv
 CPU_VENV := .venv-cpu
 OLDEST_VENV := .venv-oldest
 MODELOPT_VENV := .venv-modelopt
+# Options of pip that lead it to torch's CPU-only build, such as an --index-url.
+CPU_TORCH_FLAGS ?=
 BUILD_INPUTS := pyproject.toml setup.py build_toolchain.py shims $(shell find csrc -type f)
 # One thread for each of pytest's workers, and bytecode for the many processes that the tests start.
 PYTEST_ENV := env -u PYTHONDONTWRITEBYTECODE OMP_NUM_THREADS=1
@@ -13,7 +15,7 @@ WEBGPU_ENV = LD_LIBRARY_PATH="$(VULKAN)/lib" XDG_RUNTIME_DIR="$(VULKAN)" ORT_WEB
 	VK_DRIVER_FILES="$(VULKAN)/share/vulkan/icd.d/lvp_icd.$(shell uname -m).json"
 
 .PHONY: demo test lint test-cpu-torch test-sim test-oldest-torch gpu-report sweep-casting sweep-export \
-	test-webgpu bench-webgpu
+	test-webgpu bench-webgpu dist
 
 demo: $(VENV)/demo.stamp
 	$(VENV)/bin/python examples/digits.py
@@ -63,6 +65,12 @@ bench-webgpu: $(VENV)/webgpu.stamp $(MODELOPT_VENV)/stamp
 	$(VENV)/bin/pip install scikit-image
 	$(WEBGPU_ENV) $(VENV)/bin/python benchmarks/onnx_webgpu.py --modelopt $(MODELOPT_VENV)/bin/python
 
+# The wheel is built from the sdist, which shows that the sdist is complete.
+dist: $(VENV)/test.stamp
+	$(VENV)/bin/pip install build
+	rm -rf dist
+	PATH="$(CURDIR)/$(VENV)/bin:$$PATH" $(VENV)/bin/python -m build --no-isolation
+
 $(VENV)/webgpu.stamp: $(VENV)/test.stamp
 	$(VENV)/bin/pip install onnxruntime-ep-webgpu
 	micromamba create -q -y -p "$(VULKAN)" -c conda-forge mesa-lavapipe libvulkan-loader
@@ -102,7 +110,8 @@ $(OLDEST_VENV)/test.stamp: dist/wheel.stamp
 
 $(CPU_VENV)/test.stamp: dist/wheel.stamp $(wildcard tests/clients/*.txt)
 	$(PYTHON) -m venv $(CPU_VENV)
-	$(CPU_VENV)/bin/pip install torch==2.13.0 -r tests/clients/requirements.txt \
+	$(CPU_VENV)/bin/pip install torch==2.13.0 $(CPU_TORCH_FLAGS)
+	$(CPU_VENV)/bin/pip install -r tests/clients/requirements.txt \
 		"$$(echo dist/*.whl)[demo]" expecttest hypothesis pytest pytest-xdist pyro-ppl tensorboard
 	$(CPU_VENV)/bin/pip install --no-deps --upgrade --target $(CPU_VENV)/clients -r tests/clients/old_clients.txt \
 		--python-version 3.8 --platform manylinux1_x86_64 --ignore-requires-python

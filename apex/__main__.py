@@ -1,19 +1,13 @@
 """`python -m apex`: print versions and back ends, and check every kernel against its reference."""
 
-import importlib.metadata
 import platform
 import sys
 
-import torch
-
+import apex
 from apex.kernels import backends, self_check
 
-
-def _version() -> str:
-    try:
-        return importlib.metadata.version("apex")
-    except importlib.metadata.PackageNotFoundError:
-        return "(not installed)"
+# isort: split
+import torch  # after apex, which says what to install if torch is missing
 
 
 def _check_device(device: torch.device) -> int:
@@ -35,7 +29,7 @@ def _check_device(device: torch.device) -> int:
 
 def main() -> int:
     print(
-        f"apex {_version()}, torch {torch.__version__}, Python {platform.python_version()}, "
+        f"apex {apex.__version__}, torch {torch.__version__}, Python {platform.python_version()}, "
         f"{platform.platform()}"
     )
     for device_type in ("cpu", "cuda"):

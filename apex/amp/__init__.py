@@ -1,5 +1,6 @@
 """Automatic mixed precision that every PyTorch tracer can export."""
 
+from apex import _needs_torch  # noqa: F401
 from apex.amp import _initialize, lists, scaler, stored  # noqa: F401
 from apex.amp._amp_state import _amp_state
 from apex.amp.casting.cache import clear_cache

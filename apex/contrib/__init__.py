@@ -3,6 +3,8 @@
 import importlib.util
 import types
 
+from apex import _needs_torch  # noqa: F401
+
 
 def __getattr__(name: str) -> types.ModuleType:
     """OpenNMT-py reaches `apex.contrib.optimizers` after a bare `import apex`."""

@@ -1,5 +1,6 @@
 """Mixed precision by hand, as it was done before amp. New programs use `apex.amp`."""
 
+from apex import _needs_torch  # noqa: F401
 from apex.fp16_utils.fp16_optimizer import FP16_Optimizer
 from apex.fp16_utils.fp16util import (
     BN_convert_float,

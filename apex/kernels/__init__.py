@@ -3,6 +3,7 @@
 This is the layer under apex's own optimizers, norms and amp. Programs use those, or `amp_C`.
 """
 
+from apex import _needs_torch  # noqa: F401
 from apex.kernels.arithmetic import (
     axpby,
     check_finite,

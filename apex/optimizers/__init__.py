@@ -1,5 +1,6 @@
 """Optimizers that update all their tensors in one or two passes over memory, on any device."""
 
+from apex import _needs_torch  # noqa: F401
 from apex.contrib.optimizers import FP16_Optimizer as FP16_Optimizer  # where the first releases had it
 from apex.optimizers.fused_adagrad import FusedAdagrad
 from apex.optimizers.fused_adam import FusedAdam

@@ -9,6 +9,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import apex
 
 PACKAGE = Path(apex.__file__).parent
@@ -87,6 +89,21 @@ else:
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, cwd=tmp_path)
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
+
+
+@pytest.mark.parametrize(
+    "statement", ["from apex import amp", "from apex.optimizers import FusedAdam", "import apex.__main__"]
+)
+@pytest.mark.parametrize("torch", ["None", "types.SimpleNamespace(__version__='2.9.1+cu128')"])
+def test_a_missing_or_old_torch_ends_in_one_line_with_the_fix(statement, torch, tmp_path):
+    program = f"import sys, types; sys.modules['torch'] = {torch}; import apex; {statement}"
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, cwd=tmp_path)
+    assert done.stderr.count("Traceback") == 1
+    assert done.stderr.splitlines()[-1].endswith('Run: pip install "torch>=2.10"')
+
+
+def test_neither_the_package_nor_the_converter_requires_torch():
+    assert not [name for name in importlib.metadata.requires("apex") if re.match(r"torch\b", name)]
 
 
 def test_the_distribution_has_the_name_that_transformers_looks_up():
