@@ -177,7 +177,8 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     return stream(next.device(), std::exchange(current_stream[next.device_index()], next.id()));
   }
   bool queryStream(const Stream&) const override { return true; }
-  bool isStreamCapturing(const Stream&) const override { return capturing; }
+  // No `override`, since torch 2.10 lacks it.
+  bool isStreamCapturing(const Stream&) const { return capturing; }
 
   void record(void**, const Stream&, DeviceIndex, c10::EventFlag) const override {}
   void block(void*, const Stream&) const override {}
