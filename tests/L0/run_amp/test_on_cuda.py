@@ -153,7 +153,7 @@ def test_host_syncs(level, kind, scale):
     assert cost.host_syncs <= 1, cost.sync_sites
 
 
-def test_frozen_weights_take_no_device_memory():
+def test_frozen_weights_take_no_device_memory(no_collector):
     with gpu.measure() as cost:
         model = amp.initialize(nn.Linear(512, 512, bias=False).cuda(), opt_level="O2", verbosity=0)
         model.state_dict()
@@ -287,9 +287,10 @@ def test_replicas_have_the_policy_of_their_caller(block, dtype, context):
     spreading.part = nn.Linear(8, 4)
     inner, outer = nn.Sequential(nn.DataParallel(deep(1))), deep(1)
     amp.initialize([spreading.cuda(), inner, outer], verbosity=0)
-    for model in (spreading, inner, nn.DataParallel(outer), nn.DataParallel(deep(1))):
+    for model in (spreading, inner, nn.DataParallel(outer)):
         with block(), context():
             assert model(batch(0, "cuda")).dtype is dtype
+    assert nn.DataParallel(deep(1))(batch(0, "cuda")).dtype is f32  # which amp was not given
 
 
 @two_devices

@@ -9,7 +9,7 @@ from L0.run_parallel.training import OPTIMIZERS, weights
 from apex import amp
 from apex.parallel import convert_syncbn_model
 
-pytest.importorskip("timm", reason="needs torchvision, which has no build for the CPU-only torch")
+pytest.importorskip("timm")
 import timm.optim
 
 fast_norm = timm.layers.fast_norm

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 
+import gpu
 import pytest
 import torch
 import torch.distributed as dist
@@ -81,7 +82,9 @@ def groups_of(model):
 
 @functools.cache
 def mesh_of(*shape, device="cpu"):
-    return init_device_mesh(device, shape, mesh_dim_names=("outer", "inner")[-len(shape) :])
+    names = ("outer", "inner")[-len(shape) :]
+    backends = dict.fromkeys(names, "gloo") if gpu.SIMULATED else None  # older torch would ask for NCCL
+    return init_device_mesh(device, shape, mesh_dim_names=names, backend_override=backends)
 
 
 def fsdp2(model, mesh=None, **options):

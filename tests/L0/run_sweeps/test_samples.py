@@ -34,6 +34,7 @@ def test_casting():
 
 @pytest.mark.cuda
 def test_casting_against_cudas_autocast():
+    pytest.importorskip("expecttest")  # which torch's OpInfo database imports
     sweep("casting.py", *CASTING, "--sample=20", "--samples=2", "--seed=1", "--device=cuda", "--levels=O1")
 
 

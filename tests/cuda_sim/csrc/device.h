@@ -10,6 +10,7 @@
 #include <atomic>
 #include <mutex>
 #include <set>
+#include <unordered_map>
 
 namespace cuda_sim {
 
@@ -73,15 +74,41 @@ struct Block {
   }
 };
 
+// torch marks memory as copy-on-write only if its pointer is its own context, as those of CUDA's allocator are.
+struct BlocksByAddress {
+  static inline std::mutex mutex;
+  static inline auto& blocks = *new std::unordered_map<const void*, Block*>;
+
+  static bool add(const void* data, Block* block) {
+    std::lock_guard lock(mutex);
+    return data && blocks.emplace(data, block).second;
+  }
+  static Block* find(const void* data) {
+    std::lock_guard lock(mutex);
+    return blocks.at(data);
+  }
+  static void release(void* data) {
+    std::unique_lock lock(mutex);
+    Block* block = blocks.extract(data).mapped();
+    lock.unlock();
+    Block::release(block);
+  }
+};
+
 inline c10::DataPtr device_pointer(const Storage& host, Device device, bool counted = true) {
   constexpr int64_t kGranule = 512;  // as in torch's caching allocator
   const int64_t bytes = counted ? (host.nbytes() + kGranule - 1) / kGranule * kGranule : 0;
   usage[device.index()].add(bytes);
-  return {host.mutable_data(), new Block{host, device.index(), bytes}, Block::release, device};
+  void* data = host.mutable_data();
+  auto* block = new Block{host, device.index(), bytes};
+  if (BlocksByAddress::add(data, block)) return {data, data, BlocksByAddress::release, device};
+  return {data, block, Block::release, device};
 }
 
 inline Storage host_storage(const Storage& storage) {
   if (auto* block = storage.data_ptr().cast_context<Block>(Block::release)) return block->host;
+  if (storage.data_ptr().get_deleter() == BlocksByAddress::release || c10::impl::cow::is_cow_data_ptr(storage.data_ptr()))
+    return BlocksByAddress::find(storage.data())->host;
   // Memory that came in through DLPack or from_blob has no block.
   return Storage({}, storage.nbytes(), c10::DataPtr(storage.mutable_data(), c10::kCPU));
 }

@@ -228,6 +228,10 @@ void run_on_host(const Op& op, Stack* stack) {
   check_one_device(op, arguments, device);
   if (waits_for_device(op, arguments)) host_sync(op.operator_name().name);
 
+  for (size_t i = 0; i < arguments.size(); ++i)
+    if (const c10::AliasInfo* alias = op.schema().arguments()[i].alias_info(); alias && alias->isWrite())
+      std::ranges::for_each(tensors_in({arguments[i]}), prepare_to_write);
+
   Crossing crossing(device);
   Stack values = host_arguments(op, arguments, device, crossing);
   if (is_one_of(op, {"empty", "empty_strided", "resize_", "set_"}))
