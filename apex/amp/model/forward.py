@@ -44,7 +44,7 @@ class Link:
 
     policy: Policy | None = None  # that the module asks for
     passed: tuple[Policy, ...] = ()  # under which it just runs
-    idles_in: Policy | bool = False  # likewise, if its inputs are 16-bit
+    idles_in: Any = False  # the Policy under which it does so if its inputs are 16-bit
     is_untrained = False  # it has float32 weights in a 16-bit model
     masters: Sequence[Master] = ()  # with those of its children
     dtypes: Sequence[torch.dtype] = []  # of their weights, at the latest survey

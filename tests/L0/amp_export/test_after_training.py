@@ -1,4 +1,4 @@
-"""Train, then export: from the original report to a pretrained model."""
+"""Train, then export: from one layer to a pretrained model."""
 
 import contextlib
 import runpy

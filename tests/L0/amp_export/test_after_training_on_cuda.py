@@ -1,4 +1,4 @@
-"""The main job on a GPU: train, export by each route, and run the file on digits that it has not seen."""
+"""On a GPU: train, export by each route, and run the file on digits that it has not seen."""
 
 import runpy
 from pathlib import Path
