@@ -73,6 +73,7 @@ TRACERS = {
     "onnx torchscript": lambda model, x: OnnxFile.of(model, x, dynamo=False),
     "onnx dynamo": lambda model, x: OnnxFile.of(model, x, dynamo=True),
 }
+EVERY_TRACER = TRACERS | {"torch.export": lambda model, x: torch.export.export(model, (x,)).module()}
 
 
 def assert_matches(actual, expected, dtype=torch.float32):

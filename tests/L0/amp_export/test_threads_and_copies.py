@@ -1,22 +1,20 @@
-"""An export belongs to its thread, finds its model because it runs, and tells of an overflow."""
+"""An export belongs to its thread, and finds its model because it runs."""
 
 import concurrent.futures
 import contextlib
 import copy
 import io
 import threading
-import warnings
 
 import pytest
 import torch
-from L0.amp_export.graphs import TRACERS, assert_matches
+from L0.amp_export.graphs import EVERY_TRACER, TRACERS, assert_matches
 from L0.amp_helpers import assert_identical, backward, batch, loss_of, set_up, snapshot, train
 from torch import nn
 
 from apex import amp
 
 f16, f32 = torch.float16, torch.float32
-EVERY_TRACER = TRACERS | {"torch.export": lambda model, x: torch.export.export(model, (x,)).module()}
 any_tracer = pytest.mark.parametrize("tracer", EVERY_TRACER.values(), ids=EVERY_TRACER)
 
 
@@ -160,64 +158,6 @@ def test_a_plain_model_keeps_its_parts_in_eval_mode_however_it_is_held():
     with amp.export_mode():
         TRACERS["onnx torchscript"](held["deep"][0]["inside"][0], batch(0))
     assert [module.training for module in held["deep"][0]["inside"][0]] == [True, False]
-
-
-def overflowing(last):
-    model = nn.Sequential(nn.Tanh(), nn.Sequential(nn.Linear(8, 8)), last).eval()
-    model[1][0].weight.data *= 1e6
-    return model
-
-
-class Bounded(nn.Module):
-    def forward(self, x):
-        return x.clamp(-6e4, 6e4) if x.dtype is f16 else x
-
-
-@pytest.mark.parametrize("last", [nn.Softmax(-1), Bounded()])
-@pytest.mark.parametrize(("level", "precision"), [(None, "fp16"), ("O1", None), ("O2", None)])
-@any_tracer
-def test_an_overflow_of_the_example_is_told(tracer, level, precision, last):
-    model = overflowing(last)
-    model[1][0].weight.data.copy_(torch.eye(8) * 6e4 + torch.eye(8).roll(1, 0) * 6e4)
-    if level:
-        set_up(level, model)
-    message = r"'1\.0' \(Linear\).*keep_fp32.*export_onnx"
-    refused = pytest.raises(RuntimeError, match=f"{message}.*must not be used")
-    with refused if precision else pytest.warns(UserWarning, match=message), amp.export_mode(precision):
-        tracer(model, torch.full((2, 8), 3.0))
-
-
-@any_tracer
-def test_infinities_that_do_no_harm_are_not(tracer):
-    class Masking(nn.Module):
-        def forward(self, x):
-            return x.masked_fill(x < 0, -torch.inf)
-
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*overflows")
-        with amp.export_mode("fp16"):
-            masked = tracer(nn.Sequential(nn.Linear(8, 8), Masking()).eval(), batch(0))
-        with amp.export_mode("fp16", keep_fp32=(model := overflowing(nn.Softmax(-1)))[1]):
-            kept = tracer(model, batch(0))
-    assert masked(batch(1)).isinf().any()
-    assert_matches(kept(batch(1)), model(batch(1)))
-
-
-class Labels(nn.Linear):
-    def forward(self, x):
-        return (super().forward(x) * 3e4 * 3e4).argmax(1)
-
-
-class RootMeanSquare(nn.Linear):
-    def forward(self, x):
-        hidden = super().forward(x) * 3e3
-        return hidden * (hidden * hidden).mean(1, keepdim=True).rsqrt()
-
-
-@pytest.mark.parametrize("kind", [Labels, RootMeanSquare])
-def test_an_overflow_that_leaves_the_outputs_finite(kind):
-    with pytest.raises(RuntimeError, match=f"overflows.*{kind.__name__}"), amp.export_mode("fp16"):
-        torch.jit.trace(kind(8, 8), batch(0))
 
 
 @any_tracer
