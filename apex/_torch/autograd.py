@@ -51,12 +51,10 @@ def checkpoint_behind(pack_hook: Any) -> Any:
     return next((value for value in cells if hasattr(value, "recompute_fn")), None)
 
 
-def leaves_of(loss: torch.Tensor) -> tuple[dict[int, torch.Tensor], bool]:
-    """By id, the tensors that its backward pass gives a gradient, and whether a Function may hide more."""
-    if loss.grad_fn is None:
-        return {}, False
-    nodes: list[Any] = [loss.grad_fn]
-    seen: set[Any] = {None, loss.grad_fn}
+def leaves_of(outputs: list[torch.Tensor]) -> tuple[dict[int, torch.Tensor], list[Any]]:
+    """By id, the tensors that their backward pass gives a gradient, and the Functions that may hide more."""
+    nodes: list[Any] = [output.grad_fn for output in outputs if output.grad_fn is not None]
+    seen: set[Any] = {None, *nodes}
     accumulator, leaves = _nodes.AccumulateGrad, {}
     for node in nodes:
         for earlier, _ in node.next_functions:
@@ -66,7 +64,10 @@ def leaves_of(loss: torch.Tensor) -> tuple[dict[int, torch.Tensor], bool]:
             elif earlier not in seen:
                 seen.add(earlier)
                 nodes.append(earlier)
-    functions = filter(None, map(function_of, set(map(type, nodes))))
-    return leaves, any(
-        not function.__module__.startswith(("apex.", "torch.distributed.")) for function in functions
-    )
+    hiding = {
+        kind
+        for kind in set(map(type, nodes))
+        if (function := function_of(kind))
+        and not function.__module__.startswith(("apex.", "torch.distributed."))
+    }
+    return leaves, [node for node in nodes if type(node) in hiding] if hiding else []

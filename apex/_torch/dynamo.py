@@ -8,9 +8,12 @@ from typing import Any, TypeVar
 
 import torch
 
-from apex._torch import MissingInTorch, look_up, private
+from apex._torch import MissingInTorch, exists, look_up, private
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+_CALLBACK = "torch._C._dynamo.eval_frame.get_eval_frame_callback"
+# Not None while torch.compile waits for a frame to trace. Without it, only torch.compile may suffer.
+frame_callback = look_up(_CALLBACK) if exists(_CALLBACK) else lambda: None
 _frames = private("torch._C._dynamo.eval_frame")
 _utils = private("torch._dynamo.utils")
 

@@ -18,14 +18,14 @@ from apex.amp.casting import decorators
 from apex.amp.casting.policies import Policy, device_types
 from apex.amp.handle import AmpHandle, set_policy
 from apex.amp.levels import HALF_DTYPES, Properties
-from apex.amp.model import checks, linking
+from apex.amp.model import averaged_model, checks, linking
 from apex.amp.model.selection import KEPT
 from apex.amp.model.state_dicts import masters_in
 from apex.amp.model.survey import model_of
 from apex.amp.model.weights import cast_model, release_masters
 from apex.amp.scaler import LossScaler, usable_scale
 from apex.amp.state import listed, maybe_print, process
-from apex.amp.training import sharding, step
+from apex.amp.training import buffers, sharding, step
 from apex.optimizers.masters import park, unwatched
 
 _WEIGHTS_WORTH_COLLECTING = 1 << 18
@@ -90,7 +90,9 @@ def initialize(
         sharding.check_model(model, properties, kept)
     sharding.check_order(new_optimizers, [*model_list, *listed(process.models)])
 
-    if not (new_models or new_optimizers) and _same_limits(scalers, properties):
+    is_as_before = getattr(process, "opt_properties", None) == properties
+    is_as_before = is_as_before and _kind(scalers) == _kind(process.loss_scalers)
+    if not (new_models or new_optimizers) and is_as_before:
         scalers = process.loss_scalers  # a notebook cell run again
     elif optimizers is None and (loss_scale, num_losses) == (None, 1) and listed(process.optimizers):
         scalers = getattr(process, "loss_scalers", scalers)  # a teacher must not change its student's
@@ -110,7 +112,11 @@ def initialize(
             if properties.cast_model_type is not None and not properties.master_weights and optimizer.state:
                 optimizer.load_state_dict(optimizer.state_dict())  # casts the state as the weights were cast
             step.attach(optimizer, properties, scalers)
+        for model in model_list if scalers[0].dynamic and optimizers is not None else ():
+            buffers.watch(model).save()
         park([master for model in model_list for master in masters_in(model) if not master.is_bound])
+    if properties.cast_model_type in HALF_DTYPES:
+        averaged_model.serve_earlier_ones()
     if properties.patch_torch_functions:
         policy = Policy.by_lists(
             properties.half_dtype or torch.float16,
@@ -125,17 +131,8 @@ def initialize(
     return result
 
 
-def _same_limits(scalers: list[LossScaler], properties: Properties) -> bool:
-    def limits(of: list[LossScaler]) -> list[Any]:
-        return [(scaler._min_loss_scale, scaler._max_loss_scale) for scaler in of]
-
-    return getattr(process, "opt_properties", None) == properties and limits(process.loss_scalers) == limits(
-        scalers
-    )
-
-
-def _kind(scalers: list[LossScaler]) -> Any:
-    return len(scalers), scalers[0].dynamic or scalers[0].loss_scale(), scalers[0].dynamic
+def _kind(scalers: list[LossScaler]) -> list[Any]:
+    return [(s._min_loss_scale, s._max_loss_scale) if s.dynamic else s.loss_scale() for s in scalers]
 
 
 def _collect_dead_optimizers(current: list[nn.Module]) -> None:

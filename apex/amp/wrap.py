@@ -40,6 +40,7 @@ from apex.amp.casting.rules import Args, Call, Kwargs, Rule
 from apex.amp.casting.shortcuts import Shortcut, as_it_is, shortcut_for
 from apex.amp.levels import HALF_DTYPES
 from apex.amp.state import package_of, process, thread
+from apex.optimizers.watching import masters_of
 
 __all__ = ["CastMode", "install", "installed", "is_installed", "is_tracing", "mode", "uninstall"]
 
@@ -151,6 +152,11 @@ def _backward(func: Any, args: Args, kwargs: Kwargs) -> Call:
 
 def run_backward(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A mode is off inside its own handler, but checkpoints recompute in there."""
+    if func is torch.autograd.backward:
+        if (listener := getattr(torch_autograd.running_node(), "amp_on_inner_pass", None)) is not None:
+            listener(args[0])
+        if inputs := kwargs.get("inputs"):  # a master's gradient arrives at its weight
+            kwargs["inputs"] = (*inputs, *(master.param for master in masters_of(inputs) if master))
     earlier = scope.outside(CastMode(only_recomputes=thread.disabled))
     try:
         with _for_batched_gradients() if in_functorch_transform() else contextlib.nullcontext():
@@ -219,6 +225,13 @@ def _may_resize(func: Any, args: Args, kwargs: Kwargs) -> Call:
     return func, args, kwargs
 
 
+def _zero(func: Any, args: Args, kwargs: Kwargs) -> Call:
+    """A gradient that has been cleared is no longer a scaled one."""
+    for tensor in tensors_in(args):
+        vars(tensor).pop("_amp_scaled", None)
+    return func, args, kwargs
+
+
 _RUN_USERS_CODE = (_attention, _backward, _grad_mode)
 _SPECIAL: dict[Any, Prepare] = {
     F.multi_head_attention_forward: _attention,
@@ -227,5 +240,6 @@ _SPECIAL: dict[Any, Prepare] = {
     Tensor.dtype.__get__: _dtype,  # type: ignore[attr-defined]
     **dict.fromkeys(table.NORMALIZATIONS, _normalization),
     **dict.fromkeys(BACKWARD_CALLS, _backward),
+    **dict.fromkeys((Tensor.zero_, torch._foreach_zero_), _zero),
     **dict.fromkeys((Tensor.untyped_storage, Tensor.storage, Tensor.resize_, Tensor.resize_as_), _may_resize),
 }

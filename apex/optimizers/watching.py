@@ -172,6 +172,8 @@ def _call_watched(func: Any, args: Any, kwargs: Any) -> Any:
     with modes.without_subclass_overrides():
         if func in _FREEZING and (master := master_of(args[0])) is not None:
             func(master.param, *args[1:], **kwargs)
+        if func is Tensor.register_hook and (master := master_of(args[0])) and master.shares_grad:
+            args = master.param, *args[1:]
         if name in _NEED_NO_VALUES and func not in _VALUE_PROPERTIES:
             return func(*args, **kwargs)
         with master_weights.lock:

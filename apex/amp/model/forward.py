@@ -16,6 +16,7 @@ from apex._torch import modes
 from apex._torch.distributed import is_in_fsdp1
 from apex._torch.dynamo import (
     constant_under_dynamo,
+    frame_callback,
     only_inlined_by_dynamo,
     passed_over_by_dynamo,
     while_compiling,
@@ -198,7 +199,7 @@ class Forward(WeakMethod):
 
     @passed_over_by_dynamo
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if not is_dynamo_compiling() and (module := self.module()) is not None:
+        if not (is_dynamo_compiling() or frame_callback()) and (module := self.module()) is not None:
             link, policy, forward = self.link, thread.policy, type(module).forward
             if policy is link.idles_in:
                 is_lone = len(args) == 1 and not kwargs and getattr(args[0], "dtype", None) is policy.dtype

@@ -12,14 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
-from torch.optim.swa_utils import AveragedModel
 
 from apex._torch import modes
 from apex._torch.modules import APPLY_METHOD, CALL_METHOD, REPLICATE_METHOD
 from apex._torch.tensors import set_data
 from apex.amp.casting.recomputation import Record
 from apex.amp.levels import HALF_DTYPES, Properties
-from apex.amp.model import forward, scripting, stand_ins
+from apex.amp.model import averaged_model, forward, scripting, stand_ins
 from apex.amp.model.forward import Forward, Link
 from apex.amp.model.methods import WeakMethod, disguised
 from apex.amp.model.selection import KEPT
@@ -115,36 +114,12 @@ def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None
         if not (childs and childs.model is not link.model):  # a part of another model stays that model's
             _link_tree(child, link.model)
         process.revision += 1
-    elif (
-        getattr(type(parent), "update_parameters", None) is AveragedModel.update_parameters
-        and process.cast_modules
-    ):
-        vars(parent)["update_parameters"] = _FromMasters(parent)
+    elif process.cast_modules and isinstance(parent, averaged_model.AveragedModel):
+        averaged_model.serve(parent)
     elif isinstance(parent, torch.fx.GraphModule) and childs and not torch.compiler.is_compiling():
         if childs.model.properties.patch_torch_functions and not childs.model.is_cast:
             link_model(parent, childs.model.properties, None, is_copy=True)  # fx has recorded no casts
         process.revision += 1
-
-
-class _FromMasters(WeakMethod):
-    """An AveragedModel's weights are float32, and torch wants the model's to be so too."""
-
-    def __init__(self, average: nn.Module) -> None:
-        super().__init__(_update_parameters, average)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return _FromMasters, (self.__self__,)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return _FromMasters(copy.deepcopy(self.__self__, memo))
-
-
-def _update_parameters(average: Any, model: nn.Module) -> None:
-    view: Any = object.__new__(type(model))
-    vars(view).update(vars(model))
-    values = {master.param: current_values(master, copy=False) for master in masters_in(model)}
-    vars(view)["parameters"] = lambda: (values.get(param, param) for param in model.parameters())
-    type(average).update_parameters(average, view)
 
 
 def _apply(module: Any, function: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:

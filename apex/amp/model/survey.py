@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import weakref
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from apex.amp.levels import HALF_DTYPES, Properties
 from apex.amp.model.averages import AverageWatch
 from apex.amp.model.selection import KEPT
 from apex.amp.model.state_dicts import masters_in, own_tensors, state_dict_hook
-from apex.amp.state import process
+from apex.amp.state import listed, process
 
 LINK = "_amp_link"
 FLOATED = "_amp_is_float"  # an attribute of each module that the user has cast back to float32
@@ -108,6 +109,12 @@ class Model:
                 is_small = contents.size < _MODULES_IN_A_LARGE_PART
                 link.follow(self.idle, [*passed, self.mixed] if is_small else passed, module)
         return contents
+
+
+def called_in_this_thread() -> list[nn.Module]:
+    """The initialised models whose latest call was."""
+    here = threading.get_ident()
+    return [root for root in listed(process.models) if vars(root)[LINK].model.thread_id == here]
 
 
 def half_dtype_of(model: nn.Module) -> torch.dtype | None:

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import functools
 import sys
-import threading
-import weakref
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -14,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from apex._nested import tensors_in
 from apex._torch import autograd as torch_autograd
 from apex._torch import modes
 from apex._torch.autograd import leaves_of
@@ -21,25 +20,27 @@ from apex._torch.distributed import fsdp_weights_behind
 from apex.amp import levels
 from apex.amp.casting import cache
 from apex.amp.levels import HALF_DTYPES
+from apex.amp.model.survey import called_in_this_thread
 from apex.amp.state import is_running, listed, process, thread
 from apex.amp.training.stash import Stash
 from apex.amp.training.unscale import is_void
 
-_foreign: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # optimizers, with their threads
 
+def find_bystanders(
+    loss: Tensor, stashes: list[Stash], is_scaled: bool, taken: set[int]
+) -> tuple[list[Stash], list[Tensor]]:
+    """The stashes that unscale their gradients too, and the tensors whose gradients stay scaled.
 
-def find_bystanders(loss: Tensor, stashes: list[Stash], is_scaled: bool) -> tuple[list[Stash], list[Tensor]]:
-    """The stashes that unscale their gradients too, and the tensors whose gradients stay scaled."""
+    By the time of the backward pass, `taken` has the ids of all the weights that it unscales.
+    """
     others = [o._amp_stash for o in listed(process.optimizers) if o._amp_stash not in stashes]
     if not (stashes and (is_scaled or any(other.masters for other in others))):
         return [], []
-    used = [other for other in others if "spread" in vars(other)]
-    leaves, may_hide_some = leaves_of(loss)
-    if may_hide_some:  # as a reentrant checkpoint does
-        leaves |= {id(weight): weight for weight in _used_in_this_thread() if weight.requires_grad}
-    for unit in (unit for stash in stashes + used for unit in (*stash.spread.fsdp1, *stash.spread.fsdp2)):
-        for key, behind in fsdp_weights_behind(unit).items():
-            leaves |= {id(weight): weight for weight in behind} if leaves.pop(key, None) is not None else {}
+    spreads = [stash.spread for stash in stashes + [other for other in others if "spread" in vars(other)]]
+    units = [unit for spread in spreads for unit in (*spread.fsdp1, *spread.fsdp2)]
+    leaves, functions = _reached([loss], units)
+    for model in called_in_this_thread() if functions else ():
+        leaves |= {id(weight): weight for weight in model.parameters() if weight.requires_grad}
     found = []
     for stash in stashes + others:
         plain, masters = stash.split()
@@ -51,23 +52,40 @@ def find_bystanders(loss: Tensor, stashes: list[Stash], is_scaled: bool) -> tupl
         found += [stash] if len(leaves) < count and stash not in stashes else []
     if not is_scaled:
         return found, []
-    # Unscaled in 16 bits, a gradient would vanish.
-    weights = {k: w for k, w in leaves.items() if isinstance(w, nn.Parameter) and w.dtype not in HALF_DTYPES}
-    if weights or (stashes[0].strangers is not None and stashes[0].strangers.open_pass is not None):
-        found.append(_strangers(stashes[0], list(weights.values())))
-    return found, [leaf for key, leaf in leaves.items() if key not in weights]
+    weights, strangers = list(filter(_can_be_unscaled, leaves.values())), stashes[0].strangers
+    if weights or functions or (strangers is not None and strangers.open_pass is not None):
+        found.append(_strangers(stashes[0], weights))
+        _listen(functions, found[-1], units, taken)
+    return found, [leaf for leaf in leaves.values() if not _can_be_unscaled(leaf)]
 
 
-def _used_in_this_thread() -> list[Tensor]:
-    here = threading.get_ident()
-    models = (model for model in listed(process.models) if vars(model)["_amp_link"].model.thread_id == here)
-    groups = (
-        g for optimizer, owner in listed(_foreign.items()) if owner == here for g in optimizer.param_groups
-    )
-    return [
-        *(p for model in models for p in model.parameters()),
-        *(p for group in groups for p in group["params"]),
-    ]
+def _can_be_unscaled(leaf: Tensor) -> bool:
+    return isinstance(leaf, nn.Parameter) and leaf.dtype not in HALF_DTYPES  # where it would vanish
+
+
+def _reached(outputs: list[Tensor], fsdp_units: list[Any]) -> tuple[dict[int, Tensor], list[Any]]:
+    leaves, functions = leaves_of(outputs)
+    for key, behind in (item for unit in fsdp_units for item in fsdp_weights_behind(unit).items()):
+        leaves |= {id(weight): weight for weight in behind} if leaves.pop(key, None) is not None else {}
+    return leaves, functions
+
+
+def _listen(functions: list[Any], *pass_state: Any) -> None:
+    """A reentrant checkpoint shows its weights only when it starts a backward pass of its own."""
+    for node in functions:
+        node.amp_on_inner_pass = functools.partial(_meet_hidden_weights, *pass_state)
+
+
+def _meet_hidden_weights(strangers: Stash, fsdp_units: list[Any], taken: set[int], outputs: Any) -> None:
+    with process.lock, modes.without_function_modes():
+        if strangers.open_pass is not None:
+            leaves, functions = _reached(tensors_in([outputs]), fsdp_units)
+            new = [leaf for key, leaf in leaves.items() if key not in taken and _can_be_unscaled(leaf)]
+            taken.update(map(id, new))
+            strangers.optimizer.param_groups[0]["params"] += new
+            strangers.split()  # so that a pass which goes on with this one knows them
+            strangers.open_pass.carry(new)
+            _listen(functions, strangers, fsdp_units, taken)
 
 
 def _strangers(stash: Stash, weights: list[Tensor]) -> Stash:
@@ -99,7 +117,6 @@ def _before_any_step(optimizer: Any, args: Any, kwargs: Any) -> Any:
     """An optimizer that amp was not given steps on true gradients, and without casts but for its closure."""
     if torch.compiler.is_dynamo_compiling() or "_amp_stash" in vars(optimizer):
         return None
-    _foreign[optimizer] = threading.get_ident()
     _settle(optimizer)
     if thread.step_frame is not None and is_running(thread.step_frame):
         return None

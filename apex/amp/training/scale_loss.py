@@ -13,7 +13,7 @@ from apex._torch import modes
 from apex._tracing import is_capturing_graph, never_compiled
 from apex.amp.scaler import LossScaler
 from apex.amp.state import process
-from apex.amp.training import ranks, sharding
+from apex.amp.training import buffers, ranks, sharding
 from apex.amp.training.bystanders import find_bystanders, mark_as_scaled
 from apex.amp.training.stash import Stash, find_stash, wrapped_optimizers
 
@@ -111,7 +111,8 @@ def _begin(loss: Tensor, stashes: list[Stash], scaler: LossScaler) -> _Running |
     with modes.without_function_modes():
         ddps = ranks.prepare_pass(stashes)
         is_scaled = scaler.dynamic or scaler.loss_scale() != 1.0
-        bystanders, inputs = find_bystanders(loss, stashes, is_scaled)
+        taken: set[int] = set()
+        bystanders, inputs = find_bystanders(loss, stashes, is_scaled, taken)
         for stash in stashes + bystanders:
             stash.spread.rescale_held(scaler.loss_scale())
             if not is_scaled:
@@ -122,7 +123,6 @@ def _begin(loss: Tensor, stashes: list[Stash], scaler: LossScaler) -> _Running |
             or any(s.properties.master_weights or s.masters or s.open_pass for s in stashes)
         ):
             return None
-        taken: set[int] = set()
         begun = [stash for stash in stashes + bystanders if stash.begin(scaler, taken)]
         return _Running(ddps, begun, bystanders, inputs)
 
@@ -150,10 +150,13 @@ def _finish(
         sharding.share_overflow(sharding.groups_of(stash.spread for stash in stashes), scaler)
         # The loss decides the scale's floor, but each rank has a loss of its own.
         overflowed = scaler.update_scale(None if has_ranks else loss)
-        for stash in stashes + reached:
-            stash.follow_verdict(scaler, overflowed)
-        for stash in reached if overflowed else ():  # as a rule its script clears these, and goes on
-            stash.is_defused = True
+        if scaler.dynamic:
+            buffers.follow_verdict(
+                [model for stash in stashes + reached for model in stash.models], overflowed
+            )
+        for stash in stashes + reached if overflowed else ():
+            stash.arm_skip(scaler)
+            stash.is_defused |= stash in reached  # as a rule its script clears these, and goes on
 
 
 def _unscale_bystander(stash: Stash, scaler: LossScaler, has_ranks: bool) -> bool:

@@ -16,7 +16,7 @@ from apex.amp.model.state_dicts import O2StateDictHook, masters_in, own_tensors
 from apex.amp.model.weights import cast_model, release_masters
 from apex.amp.scaler import LossScaler
 from apex.amp.state import listed, maybe_print, process
-from apex.amp.training.buffers import RunningBuffers
+from apex.amp.training import buffers
 from apex.amp.training.sharding import Spread, share_overflow
 from apex.amp.training.unscale import ScaledPass, note_overflow, void
 from apex.optimizers.masters import Master, follow_ties, spend
@@ -45,7 +45,6 @@ class Stash:
         self.synced_ddps: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self.replaced_methods: dict[str, Any] = {}
         self.models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        self.buffers = RunningBuffers(())
         self._weight_ids: list[int] = []
         self._split: tuple[list[Tensor], list[Master]] = [], []
         self._addresses: list[int] = []
@@ -56,7 +55,6 @@ class Stash:
         self.adopt(is_first=True)
         own = {id(param) for param in self.model_weights()}
         self.models.update(m for m in listed(process.models) if any(id(p) in own for p in m.parameters()))
-        self.buffers = RunningBuffers(self.models if self.properties.loss_scale == "dynamic" else ())
 
     @functools.cached_property
     def spread(self) -> Spread:
@@ -219,13 +217,11 @@ class Stash:
 
     def judge(self, scaler: LossScaler) -> None:
         share_overflow(self.spread.groups, scaler)
-        self.follow_verdict(scaler, scaler.update_scale())
-
-    def follow_verdict(self, scaler: LossScaler, overflowed: bool) -> None:
-        if not overflowed:
-            return self.buffers.save()
-        self.buffers.repair()
-        self.arm_skip(scaler)
+        if scaler.update_scale():
+            buffers.follow_verdict(self.models, overflowed=True)
+            self.arm_skip(scaler)
+        elif scaler.dynamic and self.models:
+            buffers.follow_verdict(self.models, overflowed=False)
 
     def arm_skip(self, scaler: LossScaler) -> None:
         """The gradients become zeros, for any update that is not `step`."""

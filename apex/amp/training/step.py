@@ -239,6 +239,10 @@ def zero_grad(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
 
 def add_param_group(optimizer: Any, param_group: dict[str, Any]) -> None:
     _original(optimizer, "add_param_group")(param_group)
+    _take_in_newcomers(optimizer)
+
+
+def _take_in_newcomers(optimizer: Any) -> None:
     # A DDP wrapper is known only once it has run the model, so with ranks this waits for the step.
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         with modes.without_function_modes():
@@ -247,7 +251,7 @@ def add_param_group(optimizer: Any, param_group: dict[str, Any]) -> None:
 
 
 def load_state_dict(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-    _lazy_init(optimizer)  # or torch rounds the state of a newly unfrozen weight to 16 bits
+    _take_in_newcomers(optimizer)  # or torch rounds the state of a newly unfrozen weight to 16 bits
     with optimizer.register_load_state_dict_pre_hook(load_masters):
         return _original(optimizer, "load_state_dict")(*args, **kwargs)
 

@@ -47,12 +47,22 @@ class ScaledPass:
                 elif not is_spent(grad):
                     self.earlier[id(param)] = grad.float()
             param.grad_dtype = float32 if is_exact else param.dtype
-        for param in self.plain:
-            if (grad := param.grad) is not None and carry:
-                grad.detach().mul_(self.scale)
-            elif grad is not None:
+        if carry:
+            self._scale_in_place(self.plain)
+        for param in () if carry else self.plain:
+            if (grad := param.grad) is not None:
                 param.grad, self.earlier[id(param)] = None, grad.clone() if is_view(grad) else grad
                 self.views |= {id(param): grad} if is_view(grad) else {}
+
+    def carry(self, late: Sequence[Tensor]) -> None:
+        """Take in weights that the backward pass is about to reach."""
+        self.plain += late
+        self._scale_in_place(late)
+
+    def _scale_in_place(self, params: Sequence[Tensor]) -> None:
+        for param in params:
+            if (grad := param.grad) is not None:
+                grad.detach().mul_(self.scale)
 
     def was_cleared(self) -> bool:
         """Whether `model.zero_grad()` has dropped the scaled gradients, and with them the earlier ones."""

@@ -127,3 +127,26 @@ def test_an_overflow_leaves_any_running_buffer_as_it_was(level, device):
     before = model.loudness.clone()
     backward(model(batch(0, device) * 3e5).mean(), optimizer)
     assert_identical(model.loudness, before)
+
+
+@pytest.mark.parametrize("level", ["O1", "O2"])
+@pytest.mark.parametrize("has_optimizer", [True, False], ids=["discriminator", "teacher"])
+def test_the_statistics_of_a_frozen_model_outlast_an_overflow(level, has_optimizer):
+    trained, frozen = nn.Linear(8, 8), nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8))
+    optimizers = [torch.optim.SGD(m.parameters(), 0.1) for m in (trained, frozen)[: 1 + has_optimizer]]
+    amp.initialize([trained, frozen], optimizers, opt_level=level, max_loss_scale=64.0, verbosity=0)
+    frozen.requires_grad_(False)
+    backward(frozen(trained(batch(0))).float().square().mean(), optimizers[0])
+    before = frozen[1].running_var.clone()
+    backward(frozen(trained(batch(1) * 1e6)).float().square().mean(), optimizers[0])
+    assert_identical(frozen[1].running_var, before)
+
+
+def test_an_overflow_beside_buffers_that_cannot_be_written():
+    model = nn.Linear(8, 4)
+    model.register_buffer("grid", torch.arange(3.0).expand(2, 3))
+    with torch.inference_mode():
+        model.register_buffer("table", torch.ones(3))
+    model, optimizer = set_up("O1", model)
+    backward(model(batch(0)).float().sum() * 1e9, optimizer)
+    assert amp.state_dict()["loss_scaler0"]["loss_scale"] == 512

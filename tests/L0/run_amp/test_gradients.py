@@ -206,6 +206,48 @@ def test_a_step_on_an_inputs_scaled_gradient_is_refused():
     assert_identical(x.detach(), batch(0))
 
 
+@pytest.mark.parametrize("foreach", [True, False])
+def test_an_inputs_gradient_that_was_cleared_is_not_refused(foreach):
+    model, optimizer = linear(level="O1")
+    x = batch(0).requires_grad_()
+    backward(model(x).float().mean(), optimizer)
+    (other := torch.optim.SGD([x], lr=1.0, foreach=foreach)).zero_grad(set_to_none=False)
+    x.sum().backward()
+    other.step()
+    assert_identical(x.detach(), batch(0) - 1)
+
+
+@pytest.mark.parametrize("level", ["O1", "O2"])
+@pytest.mark.parametrize("delay", [False, True])
+def test_weights_that_reentrant_checkpoints_hide(level, delay, device):
+    def hidden(function):
+        return lambda x: checkpoint(function, x, use_reentrant=True)
+
+    model, optimizer = linear(level=level, device=device)
+    head = nn.Linear(4, 1, device=device)
+    for index in range(3):
+        loss = hidden(hidden(head))(model(batch(index, device)).float()).mean()
+        backward(loss, optimizer, delay_unscale=delay and index < 2)
+    assert_close(head.bias.grad, torch.full_like(head.bias, 3.0))
+
+
+def test_a_master_as_the_input_of_a_backward_pass_and_with_a_hook():
+    model, optimizer = linear()
+    master, seen = optimizer.param_groups[0]["params"][1], []
+    master.register_hook(seen.append)
+    with amp.scale_loss(model(batch(0)).sum(), optimizer) as scaled_loss:
+        scaled_loss.backward(inputs=[master])
+    assert model.weight.grad is None and len(seen) == 1
+    assert_identical(master.grad, torch.full((4,), 6.0))
+
+
+def test_a_model_keeps_the_limits_of_its_scale():
+    model, optimizer = linear(level="O1", max_loss_scale=128.0)
+    linear(level="O1", max_loss_scale=2.0**20)
+    with amp.scale_loss(loss := loss_of(model, 0), optimizer) as scaled_loss:
+        assert scaled_loss == loss * 128
+
+
 @pytest.mark.parametrize("level", ["O1", "O2"])
 def test_an_optimizer_of_one_flat_buffer(level):
     def run(level):

@@ -191,3 +191,18 @@ def test_a_fused_step_that_the_user_has_wrapped():
     amp.initialize(model, optimizer, opt_level="O2", loss_scale=8)
     train(model, optimizer, [0])
     assert model.weight.abs().max() == 0.125
+
+
+def test_a_run_that_has_unfrozen_a_layer_resumes_bit_for_bit():
+    def start():
+        model = nn.Sequential(nn.Linear(8, 8).requires_grad_(False), nn.LayerNorm(8).requires_grad_(False))
+        model, optimizer = set_up("O2", model.append(nn.Linear(8, 4)), adam)
+        return model.requires_grad_(True), optimizer
+
+    first, second = start(), start()
+    train(*first, range(2))
+    for target, source in zip(second, first, strict=True):
+        target.load_state_dict(copy.deepcopy(source.state_dict()))
+    train(*first, range(2, 4))
+    train(*second, range(2, 4))
+    assert_identical(snapshot(second[0]), snapshot(first[0]))

@@ -417,3 +417,15 @@ def test_a_compiled_training_step(level, kind):
 
     torch.compiler.reset()
     assert_identical(run(torch.compile(backend="eager")), run(lambda step: step))
+
+
+@pytest.mark.parametrize("level", ["O1", "O2"])
+def test_a_compiled_child_is_one_graph(level):
+    torch.compiler.reset()
+    block, graphs = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 4)), []
+    model, _ = set_up(level, nn.Sequential(nn.Linear(8, 8), block))
+    expected = model(batch(1))
+    block.compile(backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+    model(batch(0))
+    assert_identical(model(batch(1)), expected)
+    assert len(graphs) == 1

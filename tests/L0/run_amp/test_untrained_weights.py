@@ -110,6 +110,24 @@ def test_torchs_averaged_model_follows_the_masters(options, device):
     assert_close(average(batch(0, device)), expected(batch(0, device)), atol=2e-2, rtol=0)
 
 
+class Decaying(swa_utils.AveragedModel):
+    def update_parameters(self, model, decay):
+        self.multi_avg_fn = swa_utils.get_ema_multi_avg_fn(decay)
+        super().update_parameters(model)
+
+
+@pytest.mark.parametrize("is_early", [True, False])
+def test_a_subclass_of_it_made_before_or_after_initialize(is_early):
+    model = nn.Linear(8, 4)
+    early, start = is_early and Decaying(model), model.bias.detach().clone()
+    _, optimizer = set_up("O2", model)
+    average = early or Decaying(model)
+    average.update_parameters(model, 0.5)
+    train(model, optimizer, [0])
+    average.update_parameters(model, 0.5)
+    assert_close(average.module.bias.detach(), (start + model.state_dict()["bias"]) / 2)
+
+
 @pytest.mark.parametrize(
     "make", [copy.deepcopy, lambda _: amp.initialize(nn.Linear(8, 4).to(_.bias.device), opt_level="O5")]
 )
