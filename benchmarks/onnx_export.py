@@ -4,14 +4,11 @@ The error is that of the emulator, on an input that the export never saw.
 """
 
 import argparse
-import contextlib
 import multiprocessing
 import os
 import sys
 import tempfile
-import threading
 import warnings
-from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -20,12 +17,12 @@ import onnx_ir as ir
 import onnx_models
 import torch
 from onnx_ir.passes.common import ShapeInferencePass
-from onnx_models import Subject, half_product_share, print_table
+from onnx_models import Subject, half_product_share, print_table, resident_bytes, watching_memory
 from timing import median_seconds
 
 from apex.amp.export.onnx import export_onnx
-from apex.onnx.emulator import Emulator
-from apex.onnx.verify import error_of
+from apex.onnx.measures import DIFFERENCE
+from apex.onnx.runtimes.emulator import Emulator
 
 
 def options(subject: Subject) -> dict[str, Any]:
@@ -47,20 +44,9 @@ def unseen_error(subject: Subject, path: Path) -> float:
     model = ir.load(path)
     ShapeInferencePass()(model)
     feeds = {f"x{index}": x.numpy() for index, x in enumerate(subject.unseen)}
-    (actual,) = Emulator(model).open(model)(feeds).values()
+    (actual,) = Emulator(model).runner(model)(feeds).values()
     with torch.no_grad():
-        return error_of(actual, subject.model(*subject.unseen).numpy())
-
-
-def resident_bytes() -> int:
-    """Of this process and its children (Linux)."""
-    total = 0
-    for status in Path("/proc").glob("[0-9]*/stat"):
-        with contextlib.suppress(OSError):
-            fields = status.read_text().rpartition(")")[2].split()
-            if os.getpid() in (int(status.parent.name), int(fields[1])):
-                total += int(fields[21]) * os.sysconf("SC_PAGE_SIZE")
-    return total
+        return DIFFERENCE.error(actual, subject.model(*subject.unseen).numpy())
 
 
 def idle_bytes(subject: Subject) -> int:
@@ -68,24 +54,7 @@ def idle_bytes(subject: Subject) -> int:
     torch.onnx.export(torch.nn.Linear(2, 2).eval(), (torch.ones(2, 2),), verbose=False)
     for parameter in subject.model.parameters():
         parameter.detach().sum()
-    return resident_bytes()
-
-
-@contextlib.contextmanager
-def watching_memory() -> Iterator[list[int]]:
-    readings, done = [resident_bytes()], threading.Event()
-
-    def watch() -> None:
-        while not done.wait(0.05):
-            readings.append(resident_bytes())
-
-    thread = threading.Thread(target=watch)
-    thread.start()
-    try:
-        yield readings
-    finally:
-        done.set()
-        thread.join()
+    return resident_bytes(os.getpid())
 
 
 def measure(name: str, rounds: int) -> list[str]:
@@ -100,7 +69,7 @@ def measure(name: str, rounds: int) -> list[str]:
         def ours() -> None:
             export_onnx(subject.model, subject.example, half, **options(subject))
 
-        with watching_memory() as readings:
+        with watching_memory(os.getpid()) as readings:
             ours()
         seconds = median_seconds(
             {"plain": lambda: plain(subject, fp32), "ours": ours}, rounds=rounds, warmup=0

@@ -1,6 +1,9 @@
 """Nine models, each with an example and an unseen input of another size, and what the benchmarks share."""
 
-from collections.abc import Callable
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,6 +13,8 @@ import torch
 import transformers
 from sklearn.datasets import load_sample_images
 
+# Exported and fetched models stay here from one run to the next.
+CACHE = Path(__file__).parents[1] / "build" / "onnx-benchmarks"
 EXAMPLE_TEXT = [
     "The committee met on Tuesday and agreed to repair the old bridge before winter.",
     "A dull film, saved only by its music.",
@@ -119,6 +124,34 @@ def half_product_share(path: Path) -> float:
         node for node in graph.node if node.op_type in ("Attention", "Conv", "Gemm", "LSTM", "MatMul")
     ]
     return np.mean([types.get(node.output[0]) == onnx.TensorProto.FLOAT16 for node in products])
+
+
+def resident_bytes(pid: int) -> int:
+    """Of a process and its children (Linux)."""
+    total = 0
+    for status in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):
+            fields = status.read_text().rpartition(")")[2].split()
+            if pid in (int(status.parent.name), int(fields[1])):
+                total += int(fields[21]) * os.sysconf("SC_PAGE_SIZE")
+    return total
+
+
+@contextlib.contextmanager
+def watching_memory(pid: int) -> Iterator[list[int]]:
+    readings, done = [resident_bytes(pid)], threading.Event()
+
+    def watch() -> None:
+        while not done.wait(0.05):
+            readings.append(resident_bytes(pid))
+
+    thread = threading.Thread(target=watch)
+    thread.start()
+    try:
+        yield readings
+    finally:
+        done.set()
+        thread.join()
 
 
 def print_table(*rows: list[str]) -> None:

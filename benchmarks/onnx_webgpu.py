@@ -8,8 +8,6 @@ Without a GPU this takes about an hour.
 
 import argparse
 import contextlib
-import pydoc_data.topics
-import re
 import subprocess
 import sys
 import tempfile
@@ -22,72 +20,39 @@ from typing import Any, NamedTuple
 import huggingface_hub
 import numpy as np
 import onnx
-import onnxruntime
-import onnxruntime_ep_webgpu as webgpu
-import skimage
 import torch
 import transformers
+from onnx_inputs import Arrays, photographs, token_batches
 from onnx_models import FirstOutput, half_product_share, print_table
+from onnx_sessions import on_cpu, on_webgpu, size_of
 from onnxruntime.transformers.float16 import convert_float_to_float16
-from sklearn.datasets import load_sample_image
 
 from apex import amp
 
-Arrays = dict[str, np.ndarray]
-SAMPLES, UNSEEN = 6, 20
+SAMPLES, OTHERS = 6, 20
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 class Subject(NamedTuple):
     model: torch.nn.Module | Path
-    inputs: list[Arrays]  # the samples, and then the unseen ones
+    inputs: list[Arrays]  # the samples, and then the others
     counts_padding: bool = False
 
 
-def sentences(name: str) -> list[Arrays]:
-    """Pairs of sentences from Python's language reference, padded to one length."""
-    prose = " ".join(" ".join(pydoc_data.topics.topics.values()).split())
-    found = sorted(set(re.findall(r"(?<=\. )[A-Z][a-z]+ [\w ,’()-]{25,160}\.(?= )", prose)))
-    pairs = np.random.default_rng(0).choice(found, (SAMPLES + UNSEEN, 2), replace=False)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    return [dict(tokenizer(pair.tolist(), padding=True, return_tensors="np")) for pair in pairs]
-
-
-def photographs() -> list[Arrays]:
-    """No photograph is both in a sample and in an unseen input."""
-
-    def crop(name: str, part: float) -> Arrays:
-        photo = load_sample_image(name) if "." in name else getattr(skimage.data, name)()
-        photo = photo[0] if isinstance(photo, tuple) else photo
-        photo = skimage.color.gray2rgb(photo) if photo.ndim == 2 else photo
-        side = int(min(photo.shape[:2]) * part)
-        top, left = ((size - side) // 2 for size in photo.shape[:2])
-        pixels = skimage.transform.resize(photo[top : top + side, left : left + side], (224, 224))
-        pixels = (pixels - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
-        return {"pixel_values": pixels.transpose(2, 0, 1)[None].astype(np.float32, order="C")}
-
-    samples = ("china.jpg", "chelsea", "rocket", "camera", "immunohistochemistry", "grass")
-    unseen = ("flower.jpg", "astronaut", "coffee", "stereo_motorcycle", "coins")
-    unseen += ("hubble_deep_field", "retina", "brick", "clock", "gravel")
-    return [crop(name, 1) for name in samples] + [crop(name, part) for name in unseen for part in (1, 0.6)]
-
-
-def pretrained(kind: Any, name: str, inputs: list[Arrays]) -> Subject:
+def pretrained(kind: Any, name: str, *, takes_text: bool) -> Subject:
+    inputs = token_batches(name, SAMPLES + OTHERS) if takes_text else photographs(SAMPLES, OTHERS)
     return Subject(FirstOutput(kind.from_pretrained(name, dtype=torch.float32), *inputs[0]).eval(), inputs)
 
 
 MODELS: dict[str, Callable[[], Subject]] = {
-    "all-MiniLM-L6-v2": lambda: pretrained(transformers.AutoModel, MINILM, sentences(MINILM)),
-    "flan-t5-small": lambda: pretrained(
-        transformers.T5EncoderModel, "google/flan-t5-small", sentences("google/flan-t5-small")
-    ),
-    "resnet-50": lambda: pretrained(
-        transformers.AutoModelForImageClassification, "microsoft/resnet-50", photographs()
-    ),
-    "dinov2-small": lambda: pretrained(transformers.AutoModel, "facebook/dinov2-small", photographs()),
+    "all-MiniLM-L6-v2": lambda: pretrained(transformers.AutoModel, MINILM, takes_text=True),
+    "flan-t5-small": lambda: pretrained(transformers.T5EncoderModel, "google/flan-t5-small", takes_text=True),
+    "t5-small": lambda: pretrained(transformers.T5EncoderModel, "google-t5/t5-small", takes_text=True),
+    "resnet-50": lambda: pretrained(transformers.AutoModelForImageClassification, "microsoft/resnet-50", takes_text=False),
+    "dinov2-small": lambda: pretrained(transformers.AutoModel, "facebook/dinov2-small", takes_text=False),
     "MiniLM's published file": lambda: Subject(
         Path(huggingface_hub.hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")),
-        sentences(MINILM),
+        token_batches(MINILM, SAMPLES + OTHERS),
         True,
     ),
 }
@@ -101,6 +66,11 @@ def export_options(subject: Subject) -> dict[str, Any]:
     names = list(subject.inputs[0])
     shapes = (tuple({0: "batch", 1: "length"} for _ in names),) if "input_ids" in names else None
     return {"input_names": names, "dynamic_shapes": shapes, "verbose": False}
+
+
+def export_in_fp32(subject: Subject, path: Path) -> None:
+    with torch.no_grad():
+        torch.onnx.export(subject.model, tensors(subject.inputs[0]), path, **export_options(subject))
 
 
 def unpadded_error(inputs: Arrays, expected: Arrays, actual: Arrays) -> float:
@@ -143,12 +113,7 @@ def with_modelopt(python: str) -> Callable[..., None]:
 
 
 def errors_on_webgpu(subject: Subject, fp32: Path, path: Path) -> list[float]:
-    options = onnxruntime.SessionOptions()
-    devices = [device for device in onnxruntime.get_ep_devices() if device.ep_name == webgpu.get_ep_name()]
-    options.add_provider_for_devices(devices[:1], {})
-    half = onnxruntime.InferenceSession(path, options, enable_fallback=0)
-    assert webgpu.get_ep_name() in half.get_providers()
-    full = onnxruntime.InferenceSession(fp32, providers=["CPUExecutionProvider"])
+    half, full = on_webgpu(path), on_cpu(fp32)
     errors = []
     for inputs in subject.inputs[SAMPLES:]:
         actual, expected = (session.run(None, inputs)[0] for session in (half, full))
@@ -158,15 +123,10 @@ def errors_on_webgpu(subject: Subject, fp32: Path, path: Path) -> list[float]:
     return errors
 
 
-def size_of(path: Path) -> int:
-    return sum(file.stat().st_size for file in path.parent.glob(f"{path.name}*"))
-
-
 def measure(subject: Subject, routes: dict[str, Callable[..., None]], folder: Path) -> list[str]:
     fp32 = subject.model if isinstance(subject.model, Path) else folder / "fp32.onnx"
     if not isinstance(subject.model, Path):
-        with torch.no_grad():
-            torch.onnx.export(subject.model, tensors(subject.inputs[0]), fp32, **export_options(subject))
+        export_in_fp32(subject, fp32)
     samples = [folder / "samples" / f"{number}.npz" for number in range(SAMPLES)]
     samples[0].parent.mkdir()
     for sample, inputs in zip(samples, subject.inputs, strict=False):
@@ -203,12 +163,11 @@ def main() -> None:
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    onnxruntime.register_execution_provider_library("webgpu", webgpu.get_library_path())
     rows = []
     for name in args.models:
         with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
             rows.append([name, *measure(MODELS[name](), routes, Path(folder))])
-    print(f"Inputs of {UNSEEN} past 2e-2 / worst error / size against fp32 / products in fp16\n")
+    print(f"Inputs of {OTHERS} past 2e-2 / worst error / size against fp32 / products in fp16\n")
     print_table(["Model", *routes], *rows)
 
 

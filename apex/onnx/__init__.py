@@ -1,4 +1,4 @@
-"""Any ONNX file to a half-size one that is shown to be right. It imports no torch."""
+"""Any ONNX file to a smaller one that is shown to do the same task. It imports no torch."""
 
 from apex.onnx.api import convert
 from apex.onnx.job import VerificationError

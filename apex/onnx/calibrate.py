@@ -1,98 +1,151 @@
-"""Run the fp32 graph on the samples, for the right outputs, the ranges, and what a rare input could do."""
+"""Run the fp32 graph on the samples. That gives the right outputs, and all the evidence that a choice rests on."""
 
 import contextlib
 import dataclasses
+import functools
+import hashlib
+import itertools
 import math
+import pickle
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from apex.onnx import ops, samples
-from apex.onnx.emulator import Emulator, RunError
-from apex.onnx.graph import inputs_of, is_float32, name_of, op_of, peak_of
-from apex.onnx.job import PASSED, Arrays, Callbacks, Case, Job, Picks, unverified
-from apex.onnx.ops import MASK_FILL
-from apex.onnx.providers import plain_outputs
-from apex.onnx.verify import TRACING_ADVICE, Judge, error_of, sketch
+from apex.onnx import ops, samples, streams, synthetic
+from apex.onnx.arrays import Arrays, has_nan, is_float, peak_of
+from apex.onnx.blame import TRACING_ADVICE, Blame
+from apex.onnx.criteria import Chooser, Criterion, is_label, require_outputs
+from apex.onnx.graph import is_float32, name_of, op_of, reads_of, small_constant
+from apex.onnx.job import PASSED, Callbacks, Case, Job, Picks, VerificationError, unverified
+from apex.onnx.judge import Judge, Rankings
+from apex.onnx.measures import Measure
+from apex.onnx.ranges import Ranges
+from apex.onnx.runtimes.emulator import Emulator, RunError
+from apex.onnx.runtimes.sessions import plain_outputs
+from apex.onnx.states import find_states
+from apex.onnx.sums import term_count
 
 _MADE_UP_SAMPLES = 3
-_NODE_COST = 20_000  # what starting a node costs, in elements
+_MOST_RESIZINGS = 12
+_LOUDER = 8
+_HELD_OUT = 3  # one sample in so many
 
 
 class Calibration:
-    def __init__(self, job: Job, callbacks: Callbacks, fp32: ir.Model) -> None:
-        self._job, self._callbacks, self._fp32 = job, callbacks, fp32
-        self.emulator, self.judge = Emulator(fp32), Judge(job, fp32, callbacks.metric)
-        self.ranges = Ranges()
-        self.cases: list[Case] = []
+    """`measure` is the number format's own, if it has one. If `is_fitted`, it fits its rounding to samples."""
+
+    def __init__(
+        self, job: Job, callbacks: Callbacks, fp32: ir.Model, measure: Measure | None, *, is_fitted: bool
+    ) -> None:
+        self._job, self._callbacks, self._fp32, graph = job, callbacks, fp32, fp32.graph
+        require_outputs(graph, job.options)
+        given = samples.load(job.samples, graph)
+        self.sample_count = len(given)
+        given, held_out = _split(given, job.options.precision) if is_fitted else (given, [])
+        self.emulator, self._rankings = Emulator(fp32), Rankings(graph)
+        self.ranges, self.blame = Ranges(self.emulator), Blame(job, graph, self._rankings)
         self.cannot_run: dict[str, str] = {}  # an operator, and why
-        self.is_sound = True  # the fp32 graph gives the outputs that the caller expects
-        given = [samples.checked(sample, fp32.graph) for sample in job.samples]
+        self.random_outputs = {name for name, nodes in self._rankings.behind.items() if any(map(ops.is_random, nodes))}
+        self._inner: list[ir.Value] = []  # what is computed before an operator that cannot run, and read after it
+        self.cases: list[Case] = []
+        given += held_out
         for number, case in enumerate(given, 1):
             callbacks.announce(f"measuring ranges, sample {number} of {len(given)}")
-            self.add(case)
+            self._add(case)
         for seed in range(0 if given else _MADE_UP_SAMPLES):
             callbacks.announce("measuring ranges on made-up inputs")
-            if guess := self._first_usable(samples.made_up(fp32.graph, job.source, seed)):
-                self.add(guess)
-        # Why the outputs of the fp32 graph, by which all else is judged, cannot stand for the source's.
-        self.departure = self._departure() if job.options.verify and not job.origin else None
+            if guess := self._first_usable(synthetic.made_up(graph, job.source, seed)):
+                self._add(guess)
+        self.states = find_states(graph, self.cases)
+        chooser = Chooser(graph, list(self.cases), job.options, callbacks, measure)
+        self.judge = Judge(chooser, self._rankings, self._inner, [state.output for state in self.states])
+        self.cases[: len(given)] = map(self._as_the_caller_knows, given, self.cases)
+        if job.options.verify and not job.origin:
+            self._require_faithful()
+        self.stream = self._record_stream() if self.states and given else None
+        # A file is judged on the cases that took no part in a fit.
+        self.fitting = self.cases[: len(given) - len(held_out)] if is_fitted else []
+        self.cases = self.cases[len(self.fitting) :]
 
-    def add(self, case: Case) -> None:
-        self.emulator.cannot_run.clear()
-        self.cases.append(self._referenced(case, self.ranges))
-        self.cannot_run |= self.emulator.cannot_run
-        self.emulator.skips_loops = "Loop" in self.cannot_run  # waiting for it once is enough
+    def adopt(self, case: Case) -> None:
+        """From now on it is a sample."""
+        self._add(case)
+        self.cases[-1] = case
 
-    def unseen(self, seed: int) -> tuple[Case | None, str]:
+    def varied(self, seed: int) -> tuple[Case | None, str]:
         """An input that has taken no part in the choice, and the status of the check that it serves."""
         job, graph = self._job, self._fp32.graph
-        if self._callbacks.unseen:
-            case, status = self._callbacks.unseen(seed)
-            return self._referenced(case) if case and (
-                self.judge.watched or self.cannot_run
-            ) else case, status
-        if job.samples:
-            varied = samples.varied(self.cases[seed % len(job.samples)].feeds, seed)
-            case = self._first_usable(Case(samples.made_up_label(feeds), feeds) for feeds in varied)
+        if self._callbacks.vary:
+            case, status = self._callbacks.vary(seed)
+            return case and self._as_the_caller_knows(case, self._run(case)), status
+        if self.sample_count:
+            feeds = self.cases[seed % min(self.sample_count, len(self.cases))].feeds
+            case = self._first_usable(map(synthetic.made_up_case, synthetic.varied(feeds, seed)))
         else:
-            case = self._first_usable(samples.made_up(graph, job.source, _MADE_UP_SAMPLES + seed))
+            case = self._first_usable(synthetic.made_up(graph, job.source, _MADE_UP_SAMPLES + seed))
         if case or len(self.cases) > 1 or not graph.inputs:
             return case, PASSED
         return None, unverified("the model refused every made-up input; pass more samples")
 
-    def errors_behind_rankings(self, model: ir.Model, case: Case, outputs: list[str]) -> dict[str, float]:
-        """Those of the float outputs, in an emulated run whose rankings choose as the fp32 graph's did."""
-        if outputs := [name for name in outputs if is_float32(self.judge.outputs[name])]:
+    def fixed_length(self, node: ir.Node) -> float:
+        """The number of terms in the node's sum, or the size that it casts. Infinite if an input can change it."""
+        shapes = [value and value.shape for value in node.inputs]
+        if count := term_count(node, shapes, [small_constant(value) for value in node.inputs[:2]]):
+            return count
+        lengths = self.ranges.lengths[name_of(node)]
+        is_known = len(lengths) == 1 and self._has_varied_all_sizes  # which may add to the lengths
+        return min(lengths) if is_known and len(lengths) == 1 else math.inf
+
+    @functools.cached_property
+    def _has_varied_all_sizes(self) -> bool:
+        """Where the samples are all of one size, a resized one shows which lengths follow it."""
+        feeds = [case.feeds for case in (*self.fitting, *self.cases)]
+        first = {name: x for name, x in feeds[0].items() if isinstance(x, np.ndarray)}
+        axes = {
+            name_of(v): {a: synthetic.ANY_SIZE for a, size in enumerate(first[name_of(v)].shape) if size and (v.shape is None or samples.fixed_size(v.shape[a]) is None)}
+            for v in self._fp32.graph.inputs
+            if v.name in first
+        }
+
+        def changed(other: Arrays) -> set[tuple[str, int]]:
+            return {(n, a) for n in axes for a in axes[n] if np.shape(other[n])[a : a + 1] != (first[n].shape[a],)}
+
+        pending = {(name, axis) for name in axes for axis in axes[name]}.difference(*map(changed, feeds))
+        others = (other for other in synthetic.resized(first, axes) if changed(other) & pending)
+        run = self.emulator.runner(self._fp32, (), self.ranges.note_length)
+        for other in itertools.islice(others, _MOST_RESIZINGS):
             with contextlib.suppress(RunError):
-                actual = self.emulator.open(model, picks=case.picks)(case.feeds)
-                return {name: error_of(actual.get(name), (case.expected or {})[name]) for name in outputs}
-        return {}
+                run(feeds[0] | other)
+                pending -= changed(other)
+        return not pending
 
-    def _departure(self) -> str | None:
-        if not self.cases or self.cannot_run:
-            return None
-        case = self.cases[0]
-        if (actual := plain_outputs(self._job.source, case.feeds)) is None:
-            return None
-        if (error := self.judge.errors(actual, case).worst) <= self._job.options.tolerance:
-            return None
-        return f"the source differs by {error:.2g} from its own graph in fp32, which the file follows"
+    def _add(self, case: Case) -> None:
+        self.emulator.cannot_run.clear()
+        found = self._run(case, self.ranges)
+        self.cannot_run |= self.emulator.cannot_run
+        self.emulator.skips_loops = "Loop" in self.cannot_run  # waiting for it once is enough
+        if self.cannot_run and not self.cases:
+            stuck = (node for node in self._fp32.graph if node.name not in self.ranges.ran)
+            read = dict.fromkeys(value for node in stuck for value in reads_of(node) if is_float32(value))
+            self._inner = [v for v in read if (node := v.producer()) and node.name in self.ranges.ran and not v.is_graph_output()]
+            found = self._run(case)
+        self.cases.append(found)
 
-    def _referenced(self, case: Case, ranges: "Ranges | None" = None) -> Case:
-        """The case with the fp32 graph's results. Those that the caller knows go first, and must agree."""
+    def _run(self, case: Case, ranges: Ranges | None = None) -> Case:
+        """The case with the fp32 graph's results."""
         picks: Picks = {}
 
         def observe(node: ir.Node, inputs: Sequence[Any], results: Sequence[Any]) -> None:
-            if op_of(node) in ops.RANKINGS:
+            if op_of(node) in ops.RANKINGS or node in self._rankings.steps:
                 picks.setdefault(name_of(node), []).append(list(results))
             if ranges:
                 ranges(node, inputs, results)
 
+        watched = self._rankings.watched | set(map(name_of, self._inner))
         try:
-            found = self.emulator.open(self._fp32, self.judge.watched, observe)(case.feeds)
+            found = self.emulator.runner(self._fp32, watched, observe)(case.feeds)
         except RunError as error:
             if not self._job.origin:
                 raise ValueError(
@@ -101,135 +154,81 @@ class Calibration:
                 ) from None
             if self._job.options.verify:
                 message = f"The exported graph cannot run {case.label}: {error}"
-                raise self.judge.failure(message, error.node, TRACING_ADVICE) from None
-            self.is_sound, found = False, {}
-        known = {name: (case.expected or found).get(name, x) for name, x in found.items()}
-        referenced = dataclasses.replace(case, expected=known, picks=picks)
-        if (
-            case.expected
-            and (errors := self.judge.errors(found, referenced)).worst > self._job.options.tolerance
-        ):
-            if self._job.options.verify:
-                raise self.judge.blame_export(found, referenced, errors)
-            self.is_sound = False
-        return referenced
+                raise self.blame.failure(message, error.node, TRACING_ADVICE) from None
+            found = {}
+        return dataclasses.replace(case, expected=found, picks=picks)
+
+    def _as_the_caller_knows(self, given: Case, found: Case) -> Case:
+        """The PyTorch model's outputs go before the fp32 graph's, and must agree. Its draws are its own."""
+        if not (given.expected and self._job.options.verify):
+            return found
+        actual = found.expected or {}
+        known = {name: x for name, x in given.expected.items() if name in actual.keys() - self.random_outputs}
+        case = dataclasses.replace(found, expected=actual | known)
+        for criterion, error in self._departures(actual, case):
+            raise self.blame.for_export(criterion, error, case, actual)
+        # Between two fp32 programs, too, a label may change where its scores are all but equal.
+        labels = {name_of(v): actual[name_of(v)] for v in self._fp32.graph.outputs if v.name in known and is_label(v)}
+        return dataclasses.replace(found, expected=actual | known | labels)
+
+    def _require_faithful(self) -> None:
+        """All else is judged by the fp32 graph, so that has to give what the source gives."""
+        if self.cannot_run or not self.cases or not (actual := plain_outputs(self._job.source, self.cases[0].feeds)):
+            return
+        case = self.cases[0]
+        same_draws = {name: (case.expected or {})[name] for name in self.random_outputs}
+        for criterion, error in self._departures(actual | same_draws, case):
+            raise VerificationError(
+                f"On {case.label}, the source differs by {error:.2g} in {criterion.key!r} from its own graph in "
+                "fp32, which the new file would follow. If it has 16-bit parts, convert its fp32 original."
+            )
+
+    def _departures(self, actual: Arrays, case: Case) -> Iterable[tuple[Criterion, float]]:
+        """Where two fp32 runs differ by more than the tolerance."""
+        for criterion in self.judge.criteria:
+            if set(criterion.names) <= actual.keys():
+                error = criterion.measure.total(criterion.scores(case, actual))
+                if error > (criterion.tolerance or criterion.measure.tolerance):
+                    yield criterion, error
+
+    def _record_stream(self) -> streams.Stream | None:
+        self._callbacks.announce("running a stream")
+        run = self.emulator.runner(self._fp32, self.judge.watched)
+        stream = streams.record(run, self.states, self.cases, self.ranges.work / len(self.cases))
+        if stream:  # its last step shows how large the values get
+            work = self.ranges.multiply_adds.copy()
+            self._run(stream.checkpoints[max(stream.checkpoints)], self.ranges)
+            self.ranges.multiply_adds = work
+        return stream
 
     def _first_usable(self, guesses: Iterable[Case]) -> Case | None:
-        """The first made-up input that the model runs, and that gives no NaN where the samples give none."""
-        had_nan = bool(self.cases) and samples.has_nan(self.cases[0].expected or {})
+        """The first made-up input that the model runs, and that gives no NaN where the samples give none.
+        One that drives the outputs far beyond the samples' is nonsense to the model, and is taken last."""
+        had_nan = bool(self.cases) and has_nan(self.cases[0].expected or {})
+        limit, loud = _LOUDER * max(map(_loudness, self.cases), default=math.inf), None
         for guess in guesses:
             try:
-                guess = self._referenced(guess)
+                guess = self._run(guess)
             except ValueError:
                 continue
             found = guess.expected or {}
-            if (had_nan or not samples.has_nan(found)) and (found or self.cannot_run or not self.cases):
-                return guess
-        return None
+            if (had_nan or not has_nan(found)) and (found or self.cannot_run or not self.cases):
+                if _loudness(guess) <= limit:
+                    return guess
+                loud = loud or guess
+        return loud
 
 
-class Ranges:
-    """An observer for the emulator. It also gives a type to each value that inference could not reach."""
-
-    def __init__(self) -> None:
-        self.peaks: dict[str, float] = {}  # by value: the largest magnitude
-        self.multiply_adds: dict[str, int] = {}  # by product
-        self.sketches: Arrays = {}  # by node: some of its first result
-        self.reached: set[str] = set()
-        self.outer_products: set[str] = set()
-        self.masks_whole_rows = False
-        self.elements_read = 0
-        self.risks: dict[str, float] = {}  # by node: the largest value that it might meet
-        self._spikes: dict[ir.Value, float] = {}
-        self._weights: dict[ir.Node, tuple[float, float]] = {}  # the longest column and the largest element
-
-    def __call__(self, node: ir.Node, inputs: Sequence[Any], results: Sequence[Any]) -> None:
-        name, op = name_of(node), op_of(node)
-        if name not in self.sketches and isinstance(results[0], np.ndarray):
-            self.sketches[name] = sketch(results[0])
-        if any(getattr(result, "size", 1) for result in results):  # an empty result shows no range
-            self.reached.add(name)
-        self.elements_read += sum(getattr(array, "size", 0) for array in inputs) + _NODE_COST
-        fed = [
-            (value, x)
-            for value, x in zip(node.inputs, inputs, strict=True)
-            if value and value.is_graph_input()
-        ]
-        for value, array in (*fed, *zip(node.outputs, results, strict=True)):
-            if isinstance(array, np.ndarray) and value.type is None and array.dtype.kind in "fiub":
-                value.type = ir.TensorType(ir.DataType.from_numpy(array.dtype))
-            if isinstance(array, np.ndarray) and array.dtype == np.float32:
-                self.peaks[name_of(value)] = max(self.peaks.get(name_of(value), 0.0), peak_of(array))
-        if op in ops.PRODUCTS:
-            count = _multiply_adds(node, inputs, next(y for y in results if y is not None))
-            self.multiply_adds[name] = self.multiply_adds.get(name, 0) + count
-            if (
-                any(x.ndim == 1 for x in inputs)
-                if op == "Einsum"
-                else op == "MatMul" and inputs[0].shape[-1] == 1
-            ):
-                self.outer_products.add(name)
-        if (
-            op == "Softmax"
-            and inputs[0].size
-            and self.peaks.get(name_of(inputs_of(node)[0]), 0) >= -MASK_FILL
-        ):
-            self.masks_whole_rows |= bool(
-                inputs[0].max(node.attributes.get_int("axis", -1)).min() <= MASK_FILL
-            )
-        if isinstance(results[0], np.ndarray) and results[0].dtype == np.float32 and results[0].size:
-            self._follow_spike(node, inputs)
-
-    def _follow_spike(self, node: ir.Node, inputs: Sequence[Any]) -> None:
-        """A few neurons of a trained network fire only for rare tokens, and then a hundred times above
-        anything else, which no headroom covers. The weights show it in advance. An input as long as the
-        samples', but pointing along a neuron's weights, gives the product of the two lengths. That spike is
-        carried through biases, activations and gates to the next product, where it meets the largest weight.
-        """
-        op, values = op_of(node), inputs_of(node)
-        spikes = [self._spikes.get(value, 0.0) for value in values]
-        spike = risk = 0.0
-        if op in ("MatMul", "Gemm") and _is_constant(values[1]) and inputs[1].ndim == 2:
-            if node not in self._weights:
-                columns = inputs[1] if node.attributes.get_int("transB", 0) else inputs[1].T
-                self._weights[node] = _longest_row(columns), peak_of(columns)
-            longest, largest = self._weights[node]
-            spike, risk = _longest_row(inputs[0]) * longest, spikes[0] * largest
-        elif op == "Mul" and any(spikes):
-            spike = risk = math.prod(known or peak_of(x) for known, x in zip(spikes, inputs, strict=True))
-        elif op in ops.MOVES | ops.RECTIFIERS or (op in ("Add", "Sub") and any(map(_is_constant, values))):
-            spike = max(spikes, default=0.0)
-        if spike:
-            self._spikes.update(dict.fromkeys(node.outputs, spike))
-        self.risks[name_of(node)] = max(self.risks.get(name_of(node), 0.0), risk)
+def _loudness(case: Case) -> float:
+    return max(map(peak_of, filter(is_float, (case.expected or {}).values())), default=0.0)
 
 
-def _multiply_adds(node: ir.Node, inputs: Sequence[Any], result: np.ndarray) -> int:
-    op, x = op_of(node), inputs[0]
-    if op in ("Conv", "DeformConv", "ConvTranspose"):
-        return (x if op == "ConvTranspose" else result).size * math.prod(inputs[1].shape[1:])
-    if op in ("GRU", "LSTM", "RNN"):
-        return math.prod(x.shape[:2]) * (inputs[1].size + inputs[2].size)
-    if op.endswith("Attention"):
-        return 2 * x.size * (x if inputs[1] is None else inputs[1]).shape[-2]
-    if op == "Einsum":
-        terms, _, kept = node.attributes.get_string("equation", "").replace(" ", "").partition("->")
-        pairs = zip(terms.split(","), inputs, strict=True)
-        sizes = {
-            label: n
-            for term, a in pairs
-            for label, n in zip(term.strip(".")[::-1], a.shape[::-1], strict=False)
-        }
-        return result.size * math.prod(n for label, n in sizes.items() if label not in kept + ".")
-    return result.size * x.shape[-2 if node.attributes.get_int("transA", 0) else -1]
-
-
-def _is_constant(value: ir.Value) -> bool:
-    while (producer := value.producer()) is not None and op_of(producer) == "Transpose":
-        value = inputs_of(producer)[0]
-    return value.is_initializer()
-
-
-def _longest_row(array: np.ndarray) -> float:
-    with np.errstate(over="ignore", invalid="ignore"):
-        return math.sqrt(peak_of(np.asarray(np.einsum("...i,...i->...", array, array))))
+def _split(cases: Sequence[Case], precision: str) -> tuple[list[Case], list[Case]]:
+    """Those to fit to, and those to check on. A sample that is given twice must not be on both sides."""
+    distinct = list({hashlib.sha256(pickle.dumps(case.feeds)).digest(): case for case in cases}.values())
+    if len(distinct) < 2:
+        raise ValueError(
+            f"{precision} needs real samples: some to fit the rounding to, and others to check it on. Pass at "
+            f"least 2 different ones, and better 16, in `samples`; there {'is 1' if distinct else 'are none'}."
+        )
+    return [case for n, case in enumerate(distinct) if n % _HELD_OUT != 1], distinct[1::_HELD_OUT]

@@ -1,13 +1,23 @@
 """Build beside the target, and replace the earlier file and its data only when all is well."""
 
 import contextlib
+import filecmp
+import itertools
 import os
 import shutil
 import signal
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+
+_STOPS = (signal.SIGINT, signal.SIGTERM)
+_LARGEST_GRAPH = 1 << 28  # a larger file holds its weights itself
+
+
+def signature(name: str) -> bytes:
+    """The end of the external data that is written for the model of this name."""
+    return b"\0written by apex.onnx for " + os.fsencode(name)
 
 
 class Destination:
@@ -21,16 +31,19 @@ class Destination:
         self.path = Path(os.path.realpath(text) if os.path.islink(text) else text).absolute()
         # A reader looks for external data beside the path that it is given, the link's or the target's.
         self.allows_data = Path(text).parent.resolve() == self.path.parent.resolve()
-        self.data = self.path.with_name(f"{self.path.name}.data") if self.path.name else self.path
         if not os.path.basename(text):
             raise IsADirectoryError(f"The destination must name a file, such as 'model.onnx', not {text!r}.")
         if not self.path.parent.is_dir():
             raise FileNotFoundError(f"There is no folder {str(self.path.parent)!r}: create it first.")
-        for path in (self.path, self.data):
-            if path.is_dir():
-                raise IsADirectoryError(f"{str(path)!r} is a folder: choose another file name.")
-            if path.exists() and not (path.is_file() and os.access(path, os.W_OK)):
-                raise PermissionError(f"{str(path)!r} cannot be replaced: choose another file name.")
+        if self.path.is_dir():
+            raise IsADirectoryError(f"{str(self.path)!r} is a folder: choose another file name.")
+        if self.path.exists() and not (self.path.is_file() and os.access(self.path, os.W_OK)):
+            raise PermissionError(f"{str(self.path)!r} cannot be replaced: choose another file name.")
+
+    def data_name(self) -> str:
+        """For new external data: that of the earlier file if it may go, or else a name that nothing has."""
+        free = (name for name in self._data_names() if not os.path.lexists(self.path.with_name(name)))
+        return own.name if (own := self._own_data()) else next(free)
 
     @contextlib.contextmanager
     def scratch(self) -> Iterator[Path]:
@@ -41,23 +54,26 @@ class Destination:
             raise type(error)(
                 error.errno, f"Cannot write there ({error.strerror})", str(self.path.parent)
             ) from None
-        try:
-            yield Path(folder)
-        finally:
-            with _uninterrupted():
-                shutil.rmtree(folder, ignore_errors=True)
+        with _cleaning_up_on_sigterm():
+            try:
+                yield Path(folder)
+            finally:
+                with _uninterrupted():
+                    shutil.rmtree(folder, ignore_errors=True)
 
     def commit(self, staged: Path) -> None:
-        """Move `staged` and its data, if any, into place: both or neither."""
-        staged_data = staged.with_name(self.data.name)
-        moves = [(staged_data, self.data)] if staged_data.exists() else []
+        """Move `staged`, and its data if any lies beside it, into place: both or neither."""
+        moves = [(new, self.path.with_name(new.name)) for new in staged.parent.iterdir() if new != staged]
+        own = self._own_data()
         for new, old in (*moves, (staged, self.path)):
+            if old not in (own, self.path) and os.path.lexists(old):
+                raise FileExistsError(f"{str(old)!r} is in use by now, and is left alone: convert again.")
             with new.open("rb+") as file:
                 os.fsync(file.fileno())
             if old.exists():
                 shutil.copymode(old, new)
-        if self.data.exists() and (moves or self._refers_to_data()):
-            moves.insert(0, (self.data, staged.with_name(f"{staged.name}.old")))
+        if own:
+            moves.insert(0, (own, staged.with_name(f"{staged.name}.old")))
         with _uninterrupted():
             try:
                 for source, target in (*moves, (staged, self.path)):
@@ -70,24 +86,62 @@ class Destination:
                             os.rename(target, source)
                 raise
 
-    def _refers_to_data(self) -> bool:
-        """Is the data file beside the earlier model its own, and so stale once that model is gone?"""
-        if not self.path.exists() or self.path.stat().st_size > 1 << 28:
-            return False
-        return self.data.name.encode() in self.path.read_bytes()
+    def _data_names(self) -> Iterator[str]:
+        yield f"{self.path.name}.data"
+        yield from (f"{self.path.name}.{number}.data" for number in itertools.count(1))
+
+    def _own_data(self) -> Path | None:
+        """The data that was written here for the earlier file, unless a copy of that file reads it too."""
+        if not self.path.exists() or self.path.stat().st_size > _LARGEST_GRAPH:
+            return None
+        graph, ending = self.path.read_bytes(), signature(self.path.name)
+        others = [path for path in self.path.parent.iterdir() if path != self.path and _is_plain(path)]
+        for data in others:
+            is_read = data.name.endswith(".data") and os.fsencode(data.name) in graph
+            if is_read and os.access(data, os.W_OK) and _ends_with(data, ending):
+                readable = (path for path in others if os.access(path, os.R_OK))
+                return None if any(filecmp.cmp(path, self.path, False) for path in readable) else data
+        return None
+
+
+def _is_plain(path: Path) -> bool:
+    return os.path.isfile(path) and not path.is_symlink()
+
+
+def _ends_with(path: Path, ending: bytes) -> bool:
+    with path.open("rb") as file:
+        file.seek(max(path.stat().st_size - len(ending), 0))
+        return file.read() == ending
 
 
 @contextlib.contextmanager
-def _uninterrupted() -> Iterator[None]:
-    """Hold Ctrl-C back until the block ends."""
-    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGINT) is None:
-        yield
-        return
+def _postponing(numbers: Iterable[int], meanwhile: Callable[[int], object]) -> Iterator[None]:
+    """These signals take their course only once the block has ended. Python lets only the main thread say so."""
     held: list[int] = []
-    previous = signal.signal(signal.SIGINT, lambda number, frame: held.append(number))
+
+    def hold(number: int, frame: object) -> None:
+        held.append(number)
+        meanwhile(number)
+
+    is_main = threading.current_thread() is threading.main_thread()
+    previous = {n: signal.signal(n, hold) for n in numbers if is_main and signal.getsignal(n) is not None}
     try:
         yield
     finally:
-        signal.signal(signal.SIGINT, previous)
+        for number, handler in previous.items():
+            signal.signal(number, handler)
         if held:
-            signal.raise_signal(signal.SIGINT)
+            signal.raise_signal(held[0])
+
+
+def _uninterrupted() -> contextlib.AbstractContextManager[None]:
+    return _postponing(_STOPS, lambda number: None)
+
+
+def _cleaning_up_on_sigterm() -> contextlib.AbstractContextManager[None]:
+    """By default SIGTERM ends Python on the spot. Here the block unwinds first, as it does for Ctrl-C."""
+
+    def unwind(number: int) -> None:
+        raise SystemExit(128 + number)
+
+    return _postponing([signal.SIGTERM] if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL else [], unwind)

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path, PureWindowsPath
 
 import numpy as np
@@ -12,7 +12,8 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from apex.onnx.graph import graphs_of, initializers_of, lazy, reads_of, subgraphs_of, values_of
+from apex.onnx.destination import signature
+from apex.onnx.graph import graphs_of, initializers_of, lazy, read, reads_of, values_of
 
 MAX_NESTING = 24  # of branches, loops and functions
 MAX_NODES = 1_000_000  # with functions inlined
@@ -31,7 +32,6 @@ def load(path: Path) -> tuple[ir.Model, set[Path]]:
         raise FileNotFoundError(f"There is no file {str(path)!r}: give the path of an ONNX file.")
     with reading(path):
         model = _parse(path)
-        _check_limits(model)
         return model, _attach_data(model, path)
 
 
@@ -58,6 +58,8 @@ def reading(path: Path) -> Iterator[None]:
 
 
 def _parse(path: Path) -> ir.Model:
+    if path.stat().st_size >= 1 << 31:
+        raise Refusal("is past 2 GiB, the limit of one ONNX file. Export it again with external data.")
     try:
         proto = onnx.load(path, "protobuf", load_external_data=False)
         if not (proto.graph.output and proto.opset_import):
@@ -67,6 +69,7 @@ def _parse(path: Path) -> ir.Model:
             f"is truncated, is no ONNX file, or nests more than {MAX_NESTING} graphs. Download or export it "
             "again; if it came from Git LFS, run `git lfs pull`."
         ) from None
+    _check_limits(proto)
     for opset in (opset for owner in (proto, *proto.functions) for opset in owner.opset_import):
         opset.domain = "" if opset.domain == "ai.onnx" else opset.domain
     _densify(proto.graph)
@@ -107,32 +110,48 @@ def _densify(graph: onnx.GraphProto) -> None:
 
 
 def _set_maps_aside(graph: onnx.GraphProto) -> None:
-    """onnx_ir has no maps, which classifiers from scikit-learn return. `save` puts their types back."""
-    for value in (*graph.output, *graph.value_info):
+    """onnx_ir has no maps, which models from scikit-learn take and return. `save` puts their types back."""
+    for value in (*graph.input, *graph.output, *graph.value_info):
         if value.type.HasField("map_type") or value.type.sequence_type.elem_type.HasField("map_type"):
             value.metadata_props.add(key=_MAP_TYPE, value=value.type.SerializeToString().hex())
             value.ClearField("type")
 
 
+def map_type_of(value: ir.Value) -> onnx.TypeProto | None:
+    text = value.metadata_props.get(_MAP_TYPE)
+    return onnx.TypeProto.FromString(bytes.fromhex(text)) if text else None
+
+
 def _restore_maps(path: Path) -> None:
     proto = onnx.load(path, "protobuf", load_external_data=False)
-    for value in (*proto.graph.output, *proto.graph.value_info):
+    for value in (*proto.graph.input, *proto.graph.output, *proto.graph.value_info):
         for entry in [entry for entry in value.metadata_props if entry.key == _MAP_TYPE]:
             value.type.ParseFromString(bytes.fromhex(entry.value))
             value.metadata_props.remove(entry)
     path.write_bytes(proto.SerializeToString())
 
 
-def _check_limits(model: ir.Model) -> None:
+def _check_limits(proto: onnx.ModelProto) -> None:
+    """Before anything slow is done to each node."""
+    functions = {(f.domain, f.name, f.overload): f.node for f in proto.functions}
+
     @functools.cache
-    def count(graph: ir.Graph | ir.Function, depth: int) -> int:
+    def count_call(key: tuple[str, str, str], depth: int) -> int:
+        return count(functions[key], depth)
+
+    def count(nodes: Sequence[onnx.NodeProto], depth: int) -> int:
         if depth > MAX_NESTING:
             raise Refusal(f"nests branches, loops or functions more than {MAX_NESTING} deep: flatten it.")
-        inner: list[ir.Graph | ir.Function] = [subgraph for node in graph for subgraph in subgraphs_of(node)]
-        inner += [model.functions[key] for node in graph if (key := node.op_identifier()) in model.functions]
-        return len(graph) + sum(count(body, depth + 1) for body in inner)
+        total = len(nodes)
+        for node in nodes:
+            if total > MAX_NODES:
+                break
+            total += sum(count(attr.g.node, depth + 1) for attr in node.attribute if attr.HasField("g"))
+            if functions and (key := (node.domain, node.op_type, node.overload)) in functions:
+                total += count_call(key, depth + 1)
+        return total
 
-    if count(model.graph, 0) > MAX_NODES:
+    if count(proto.graph.node, 0) > MAX_NODES:
         raise Refusal(f"has more than {MAX_NODES:,} nodes once its functions are inlined: split it.")
 
 
@@ -197,18 +216,31 @@ def _locate(path: Path, location: str) -> Path:
     return data
 
 
-def save(model: ir.Model, path: Path, *, external_data: bool) -> int:
-    """Returns the number of bytes written. A model too large for one file gets external data in any case."""
-    data = path.with_name(f"{path.name}.data")
+def save(model: ir.Model, path: Path, *, external_data: bool, data_name: str | None = None) -> int:
+    """Returns the number of bytes written. A model too large for one file gets external data in any case.
+
+    The model is left reading its large tensors from the new data.
+    """
+    data = path.with_name(data_name or f"{path.name}.data")
     data.unlink(missing_ok=True)
-    sizes = [value.const_value.nbytes for value in initializers_of(model) if value.const_value is not None]
-    if (external_data and max(sizes, default=0) >= _PAGE) or sum(sizes) > _SINGLE_FILE_LIMIT:
-        ir.save(model, path, "protobuf", data.name, _PAGE, alignment=_PAGE, align_threshold=0)
+    tensors = {value: value.const_value for value in initializers_of(model) if value.const_value is not None}
+    large = {v: t for v, t in tensors.items() if t.dtype != ir.DataType.STRING and t.nbytes >= _PAGE}
+    if large and (external_data or sum(tensor.nbytes for tensor in large.values()) > _SINGLE_FILE_LIMIT):
+        with data.open("wb") as file:
+            for value, tensor in large.items():
+                file.write(bytes(-file.tell() % _PAGE))
+                place = data.name, file.tell(), tensor.nbytes, tensor.dtype
+                value.const_value = ir.ExternalTensor(
+                    *place, shape=tensor.shape, name=value.name or "", base_dir=path.parent
+                )
+                is_packed = tensor.dtype.bitwidth < 8
+                file.write(tensor.tobytes() if is_packed else np.ascontiguousarray(read(tensor)).view(np.uint8))
+            file.write(signature(path.name))
     else:
-        for value in initializers_of(model):
-            if isinstance(tensor := value.const_value, ir.ExternalTensor):
+        for value, tensor in large.items():
+            if isinstance(tensor, ir.ExternalTensor):
                 value.const_value = lazy(tensor, tensor.dtype, np.asarray)
-        ir.save(model, path, "protobuf")
+    ir.save(model, path, "protobuf")
     if any(_MAP_TYPE in value.metadata_props for value in values_of(model)):
         _restore_maps(path)
     return sum(file.stat().st_size for file in (path, data) if file.exists())

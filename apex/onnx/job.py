@@ -1,33 +1,31 @@
 """What the caller's process asks of the worker, and how the worker refuses."""
 
 import importlib.util
-import math
-import numbers
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from apex.onnx.arrays import Arrays
 from apex.onnx.destination import Destination
 
-Arrays = dict[str, Any]
-Metric = Callable[[Arrays, Arrays, Arrays], float]
-
-PASSED = "passed"
-OLDEST_OPSETS = {"fp16": 9, "bf16": 13, "fp32": 9}  # in which Cast and MatMul take the type
-PACKAGES = ("onnx", "onnx_ir", "onnxruntime", "tqdm")
+PASSED, UNVERIFIED = "passed", "unverified"
+PACKAGES = ("onnx", "onnx_ir", "onnxruntime", "onnxscript", "tqdm")
+EVERY_OUTPUT = ""  # in place of an output's name
 
 
 def unverified(why: str) -> str:
-    return f"unverified: {why}"
+    return f"{UNVERIFIED}: {why}"
 
 
 class VerificationError(RuntimeError):
     """The new ONNX file failed a check, so it was not written.
 
     `node` and `module` name where it first went wrong, and `output` the output that shows it.
-    Each is None when the failure has no such place.
+    Each is None when the failure has no such place. `report` is the Report of the file that was refused.
     """
+
+    report: Any = None
 
     def __init__(
         self, message: str, *, node: str | None = None, module: str | None = None, output: str | None = None
@@ -47,26 +45,18 @@ def require_packages(user: str, packages: Sequence[str] = PACKAGES) -> None:
 
 @dataclass(frozen=True)
 class Options:
-    """The arguments that `convert` and `export_onnx` share."""
+    """The arguments that `convert` and `export_onnx` share, once they have been checked."""
 
     precision: str
     io: str
-    tolerance: float
+    metrics: Mapping[str, str]  # by output: the name of a measure, or of a function of the caller's
+    tolerances: Mapping[str, float]  # by output
     provider: str | None
+    provider_options: Mapping[str, str]
     verify: bool
 
-    def __post_init__(self) -> None:
-        if self.io not in ("fp32", "fp16"):
-            raise ValueError(f"io must be 'fp32' or 'fp16', not {self.io!r}.")
-        if isinstance(self.tolerance, bool) or not isinstance(self.tolerance, numbers.Real):
-            raise TypeError(f"tolerance must be a number such as 2e-2, not {self.tolerance!r}.")
-        if not 0 < self.tolerance < math.inf:
-            raise ValueError(f"tolerance must be positive and finite, such as 2e-2, not {self.tolerance!r}.")
-        if not isinstance(self.provider, str | None):
-            raise TypeError(f"provider must be a name such as 'webgpu' or 'cuda', not {self.provider!r}.")
 
-
-Picks = dict[str, list[list[Any]]]  # by ranking node: its results in the fp32 graph, each time that it ran
+Picks = dict[str, list[list[Any]]]  # by choosing node: its results in the fp32 graph, each time that it ran
 
 
 @dataclass(frozen=True)
@@ -77,16 +67,18 @@ class Case:
     feeds: Arrays
     expected: Arrays | None = None
     picks: Picks | None = None
+    is_real: bool = True
 
 
 # For a seed, an input that is in no sample, and the status of the check that it serves.
-Unseen = Callable[[int], tuple[Case | None, str]]
+Vary = Callable[[int], tuple[Case | None, str]]
 
 
 @dataclass(frozen=True)
 class Origin:
     """What only the exporter of a PyTorch model knows about the source."""
 
+    name: str
     modules: Mapping[str, str]  # by node name
     weights: frozenset[str]  # the initializers that are in the model's state_dict
     external_data: bool
@@ -99,7 +91,7 @@ class Job:
     destination: Destination
     scratch: Path
     options: Options
-    samples: Sequence[Case | Path]
+    samples: Sequence[Case | Path]  # a path may be a folder or a glob
     keep_fp32: Sequence[str]  # node names and patterns
     origin: Origin | None = None
 
@@ -108,11 +100,16 @@ class Job:
         """The worker writes this, and the caller moves it."""
         return self.scratch / "new" / self.destination.path.name
 
+    @property
+    def source_name(self) -> str:
+        return self.origin.name if self.origin else str(self.source)
+
 
 @dataclass(frozen=True)
 class Callbacks:
     """What stays in the caller's process."""
 
     announce: Callable[[str], object]
-    metric: Metric | None
-    unseen: Unseen | None
+    # Calls the function in `Options.metrics` under that key, with the inputs, expected and actual outputs.
+    metric: Callable[[str, Arrays, Arrays, Arrays], float]
+    vary: Vary | None

@@ -30,9 +30,7 @@ MOVES = frozenset(
     }
 )
 
-# A value this low is a fill that masks a score.
-MASK_FILL = -9e3
-
+RECURRENT = frozenset({"GRU", "LSTM", "RNN"})
 SHAPE_READERS = frozenset({"Shape", "Size"})
 
 NORMS = frozenset(
@@ -47,7 +45,17 @@ NORMS = frozenset(
 _FOREIGN = PRODUCTS | NORMS | _microsoft("BiasGelu", "FastGelu", "Gelu", "QuickGelu")
 
 # The size of their result does not follow the size of their input.
-BOUNDED = NORMS | {"BatchNormalization", "Cos", "Erf", "HardSigmoid", "Sigmoid", "Sin", "Softmax", "Tanh"}
+BOUNDED = NORMS | {"Cos", "Erf", "HardSigmoid", "Sigmoid", "Sin", "Softmax", "Tanh"}
+
+# These add up many values, and their result grows with that number.
+TOTALS = frozenset({"CumSum", "ReduceL1", "ReduceL2", "ReduceSum", "ReduceSumSquare"})
+# These divide the sum again, but a runtime may hold it in the type of the input until then.
+MEANS = frozenset({"AveragePool", "GlobalAveragePool", "ReduceMean"})
+MEANS_OF_SQUARES = frozenset(
+    {"GlobalLpPool", "InstanceNormalization", "LpNormalization", "LpPool", "MeanVarianceNormalization"}
+)
+SOFTMAXES = frozenset({"LogSoftmax", "Softmax"})
+STEPS = frozenset({"Ceil", "Floor", "Round"})
 
 # A large input comes out about as large.
 RECTIFIERS = frozenset(
@@ -64,7 +72,7 @@ FRAGILE = {
         "grows with the size of its input",
     ),
     **dict.fromkeys(("AffineGrid", "GridSample", "Mod", "Range", "RoiAlign"), "works on positions"),
-    **dict.fromkeys(("Ceil", "Floor", "Round"), "jumps"),
+    **dict.fromkeys(STEPS, "jumps"),
     **dict.fromkeys(("DFT", "Det", "STFT"), "has a wide range"),
     "TopK": "ranks close scores",
 }
@@ -81,7 +89,7 @@ STEEP_INPUT = {"Div": 1, "Log": 0, "Reciprocal": 0, "Sqrt": 0}
 
 # These choose among scores, so any rounding can change the choice between two that are close.
 ORDERINGS = frozenset({"NonMaxSuppression", "TopK"})
-RANKINGS = ORDERINGS | {"ArgMax", "ArgMin", "Compress", "NonZero"}
+RANKINGS = ORDERINGS | {"ArgMax", "ArgMin", "Compress", "Multinomial", "NonZero"}
 
 # Settings that ONNX allows in 16 bits, but that are not data.
 _SETTINGS = {"Dropout": (1,), "Resize": (1, 2), "Upsample": (1,)}
@@ -103,6 +111,10 @@ def is_random(node: ir.Node) -> bool:
     if op_of(node) == "Dropout" and len(node.inputs) == 3 and (training := node.inputs[2]) is not None:
         return training.const_value is None or bool(training.const_value.numpy())
     return op_of(node) in _RANDOM
+
+
+def is_attention(node: ir.Node) -> bool:
+    return node.op_type.endswith("Attention") and op_of(node) in PRODUCTS
 
 
 def takes_any_float(node: ir.Node) -> bool:

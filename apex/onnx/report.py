@@ -1,70 +1,84 @@
 """What a conversion returns."""
 
+import collections
 import dataclasses
-import html
-import io
 import json
+import math
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from apex.onnx.destination import Destination
-from apex.onnx.job import PASSED, require_packages
+from apex.onnx.job import UNVERIFIED, require_packages
+from apex.onnx.measures import MEASURES
+from apex.onnx.page import page
 
 _MAX_LINES = 8
-_GUESSES = "no samples were given, so the inputs are made up and the ranges are guesses"
-_HALF, _FULL, _LIMIT = "#2a78b5", "#e07b1a", "#b3261e"
-_STYLE = """
-body { font: 15px/1.45 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem }
-h1 { font-size: 1.4rem; overflow-wrap: anywhere } h2 { font-size: 1.1rem; margin-top: 2rem }
-ul { display: flex; flex-wrap: wrap; gap: .6rem; padding: 0; list-style: none }
-li { flex: 1 1 9rem; padding: .6rem .9rem; background: #f2f4f7; border-radius: 6px }
-li b { display: block; font-size: 1.5rem }
-table { border-collapse: collapse; width: 100% } svg { width: 100%; height: auto }
-th, td { padding: .2rem .8rem .2rem 0; border-bottom: 1px solid #e3e3e3; text-align: left }
-td { vertical-align: top; overflow-wrap: anywhere } td:first-child { min-width: 7rem }
-"""
+_NO_SAMPLES = (
+    "no samples were given, so the ranges are guesses, and arithmetic stays in fp32 unless its values are bounded. "
+    "Samples would give more 16-bit arithmetic, and a verified file"
+)
 
 
 @dataclasses.dataclass(frozen=True)
 class Layer:
-    """A node that computes a float."""
+    """A node that computes a float, or that reads a table of 8-bit values."""
 
     name: str
     op: str
     is_half: bool
     peak: float  # the largest magnitude of its result on the samples
-    error: float | None  # against the fp32 graph, on the first sample
-    reason: str | None  # why it is kept in fp32
+    error: float | None  # its `difference` from the fp32 graph, on one sample
+    reason: str | None  # why it does not have the best form
+    form: str  # "fp32", "fp16", "bf16" or "int8" arithmetic; or fp32 from "int8 weights" or "fp16 weights"
+
+
+def _empty() -> Any:
+    return dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report:
-    """What was written and how it was checked. It prints as a table."""
+    """What was written, or refused, and how it was checked. It prints as a table."""
 
     path: Path
+    source: str
     precision: str
-    size_bytes: int  # with the external data
-    fp32_size_bytes: int  # of the source
-    products: int
-    half_products: int
-    multiply_adds: int  # of the products, on the samples
-    half_multiply_adds: int
-    casts: int
-    kept_fp32: dict[str, str]  # node name to reason; from a PyTorch model, module name ("" for its own)
-    fp32_weights: dict[str, str]  # weight name to reason
-    errors: dict[str, float]  # output name to its largest error over all inputs
-    tolerance: float
-    checks: dict[str, str]  # "passed", or "unverified: " and why
-    checked_on: str
-    samples: int  # how many real inputs there were
-    layers: tuple[Layer, ...]
+    refusal: str | None = None  # why the file was not written
+    size_bytes: int = 0  # with the external data
+    fp32_size_bytes: int = 0  # of the source
+    products: int = 0
+    half_products: int = 0
+    int8_products: int = 0
+    multiply_adds: int = 0  # of the products, on the samples
+    half_multiply_adds: int = 0
+    int8_multiply_adds: int = 0
+    casts: int = 0
+    kept_fp32: dict[str, str] = _empty()  # node name to reason; from a PyTorch model, module name ("" for its own)
+    fp32_weights: dict[str, str] = _empty()  # weight name to reason
+    # These three are by output.
+    errors: dict[str, float] = _empty()
+    metrics: dict[str, str] = _empty()
+    tolerances: dict[str, float] = _empty()
+    tolerance: float = 0.0  # of the first output
+    checks: dict[str, str] = _empty()  # "passed", or "unverified: " or "skipped: " and why
+    checked_on: str = "nothing"
+    samples: int = 0  # how many real inputs there were
+    fitted_samples: int = 0  # how many of them the rounding was fitted to; it was checked on the rest
+    seconds: float | None = None  # of one run
+    source_seconds: float | None = None
+    timed_on: str | None = None
+    layers: tuple[Layer, ...] = ()
 
     @property
     def size_ratio(self) -> float:
-        return self.size_bytes / self.fp32_size_bytes
+        return self.size_bytes / max(self.fp32_size_bytes, 1)
+
+    @property
+    def speed(self) -> float | None:
+        """Against the source: above 1, the new file is faster."""
+        return self.source_seconds / self.seconds if self.seconds and self.source_seconds else None
 
     @property
     def half_product_share(self) -> float:
@@ -77,16 +91,15 @@ class Report:
 
     @property
     def verified(self) -> bool:
-        """True if every check could be run. A check that fails raises instead."""
-        return all(status == PASSED for status in self.checks.values())
+        """True if real samples have checked every output, and every check could be run."""
+        return bool(self.samples) and not self.refusal and not self._open_checks()
 
     @property
     def warnings(self) -> list[str]:
         """What the caller may not expect. That bf16 is beyond onnxruntime's CPU provider is expected."""
         expected = ("verification", "onnxruntime" if self.precision == "bf16" else "")
-        open_checks = {name: status for name, status in self.checks.items() if status != PASSED}
-        found = [f"{name} is {status}" for name, status in open_checks.items() if name not in expected]
-        return [f"{self.path.name}: {text}" for text in ([] if self.samples else [_GUESSES]) + found]
+        found = [f"{name} is {status}" for name, status in self._open_checks().items() if name not in expected]
+        return [f"{self.path.name}: {text}" for text in ([] if self.samples or self.refusal else [_NO_SAMPLES]) + found]
 
     def to_dict(self) -> dict[str, Any]:
         """The fields and properties, as plain data that `json` can write."""
@@ -99,35 +112,58 @@ class Report:
         if Path(path).suffix.lower() == ".json":
             text = json.dumps(self.to_dict(), indent=2)
         else:
-            error = f"{max(self.errors.values()):.1e}" if self.errors else "unknown"
             figures = {
                 f"of the source's size: {_size(self.size_bytes)}": f"{self.size_ratio:.2f}",
-                f"error; at most {self.tolerance:g}": error,
+                "times the source's speed": f"{self.speed:.2f}" if self.speed else "unknown",
                 "Casts": str(self.casts),
-                f"of multiply-adds in {self.precision}": f"{self.half_multiply_add_share:.0%}",
-                f"of products in {self.precision}": f"{self.half_product_share:.0%}",
+                f"of multiply-adds in {self.precision}": f"{self._shares()[1]:.0%}",
+                f"of products in {self.precision}": f"{self._shares()[0]:.0%}",
             }
-            title = f"{self.path.name}: {'verified' if self.verified else 'not verified'}"
-            text = _page(title, figures, self._evidence(), self.to_dict())
+            verdict = "refused" if self.refusal else "verified" if self.verified else "not verified"
+            summary = {"source": self.source, **self._evidence()}
+            text = page(f"{self.path.name}: {verdict}", figures if self.size_bytes else {}, summary, self.to_dict())
         Path(path).write_text(text, encoding="utf-8", errors="backslashreplace")
 
+    def _open_checks(self) -> dict[str, str]:
+        return {name: status for name, status in self.checks.items() if status.startswith(UNVERIFIED)}
+
+    def _shares(self) -> tuple[float, float]:
+        """Of the products, and of their work, that is done in the file's precision."""
+        work = self.half_multiply_adds + self.int8_multiply_adds
+        return (self.half_products + self.int8_products) / max(self.products, 1), work / max(self.multiply_adds, 1)
+
     def _evidence(self) -> dict[str, str]:
-        return {"checked on": self.checked_on, "samples": str(self.samples or _GUESSES), **self.checks}
+        samples = str(self.samples or ("none" if self.refusal else _NO_SAMPLES))
+        if self.fitted_samples:
+            samples += f": the rounding is fitted to {self.fitted_samples}, and checked on the others"
+        found = {"checked on": self.checked_on, "samples": samples, **self.checks}
+        if self.speed and self.seconds and self.source_seconds:
+            times = f"{self.seconds * 1e3:.2f} ms against {self.source_seconds * 1e3:.2f} ms"
+            found = {"speed": f"{self.speed:.2f} times the source's on {self.timed_on} ({times})"} | found
+        elif self.checked_on != "nothing" and not self.refusal:
+            found = {"speed": "unknown: the provider at hand cannot run both files"} | found
+        return found | ({"refused": self.refusal} if self.refusal else {})
+
+    def _error_lines(self) -> list[str]:
+        def line(name: str) -> str:
+            unit = MEASURES[self.metrics[name]].unit if self.metrics[name] in MEASURES else ""
+            return f"{name}: {self.errors[name]:.1e}{unit} by {self.metrics[name]}, at most {self.tolerances[name]:g}"
+
+        return [line(n) for n in sorted(self.errors, key=lambda n: -self.errors[n] / (self.tolerances[n] or 1))]
 
     def _rows(self) -> dict[str, list[str]]:
-        shares = f" ({self.half_product_share:.0%}), {self.half_multiply_add_share:.0%} of multiply-adds"
-        errors = sorted(self.errors.items(), key=lambda item: -item[1])
+        is_int8, count = self.precision == "int8", self.half_products + self.int8_products
+        shares = " ({:.0%}), {:.0%} of multiply-adds".format(*self._shares()) if self.products else ""
+        forms = collections.Counter(layer.form for layer in self.layers if layer.form != "fp32")
         return {
             "file": [f"{self.path} ({self.precision})"],
-            "size": [
-                f"{_size(self.size_bytes)}, {self.size_ratio:.2f} of fp32 ({_size(self.fp32_size_bytes)})"
-            ],
-            "16-bit products": [f"{self.half_products} of {self.products}{shares if self.products else ''}"],
+            "size": [f"{_size(self.size_bytes)}, {self.size_ratio:.2f} of fp32 ({_size(self.fp32_size_bytes)})"],
+            f"{'int8' if is_int8 else '16-bit'} products": [f"{count} of {self.products}{shares}"],
+            "layers": [", ".join(f"{n} with {form}" if " " in form else f"{n} in {form}" for form, n in forms.items())] if is_int8 and forms else [],
             "Casts": [str(self.casts)],
-            "kept in fp32": _grouped(self.kept_fp32)
-            or ["nothing" if self.precision != "fp32" else "everything"],
+            "kept in fp32": _grouped(self.kept_fp32) or ["nothing" if self.precision != "fp32" else "everything"],
             "stored in fp32": _grouped(self.fp32_weights),
-            f"error (max {self.tolerance:g})": [f"{name}: {error:.1e}" for name, error in errors],
+            "error": self._error_lines(),
             **{title: [text] for title, text in self._evidence().items()},
         }
 
@@ -187,68 +223,5 @@ def _plain(data: Any) -> Any:
         return {key: _plain(item) for key, item in data.items()}
     if isinstance(data, list | tuple):
         return [_plain(item) for item in data]
-    return data if isinstance(data, str | int | float | None) else str(data)
-
-
-def _page(title: str, figures: Mapping[str, str], summary: Mapping[str, str], data: Mapping[str, Any]) -> str:
-    """`data` is a report's `to_dict()`. Names from the model appear only in tables, escaped."""
-    tiles = "".join(
-        f"<li><b>{html.escape(figure)}</b>{html.escape(label)}</li>" for label, figure in figures.items()
-    )
-    kept = [
-        (str(place), layer["name"], layer["op"], f"{layer['peak']:.3g}", layer["reason"])
-        for place, layer in enumerate(data["layers"])
-        if layer["reason"]
-    ]
-    return f"""<!DOCTYPE html>
-<html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width">
-<title>{html.escape(title)}</title><style>{_STYLE}</style></head><body>
-<h1>{html.escape(title)}</h1><ul>{tiles}</ul>
-{_table((), summary.items())}
-<h2>Range and error along the graph</h2>{_plots(data["layers"], data["precision"], data["tolerance"])}
-<h2>Nodes kept in fp32</h2>{_table(("Position", "Node", "Operator", "Largest value", "Why"), kept)}
-<h2>Weights stored in fp32</h2>{_table(("Weight", "Why"), data["fp32_weights"].items())}
-</body></html>
-"""
-
-
-def _table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    def row(tag: str, cells: Sequence[str]) -> str:
-        return f"<tr>{''.join(f'<{tag}>{html.escape(cell)}</{tag}>' for cell in cells)}</tr>"
-
-    body = "\n".join(row("td", cells) for cells in rows)
-    return f"<table>{row('th', heads)}{body}</table>" if body else "<p>None.</p>"
-
-
-def _plots(layers: Sequence[Mapping[str, Any]], precision: str, tolerance: float) -> str:
-    import ml_dtypes
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(10, 6.4), layout="constrained")
-    ranges, errors = figure.subplots(2, sharex=True)
-    for axes, key, label in ((ranges, "peak", "largest value"), (errors, "error", "error against fp32")):
-        for is_half, colour, name in ((True, _HALF, precision), (False, _FULL, "fp32")):
-            points = [
-                (x, layer[key])
-                for x, layer in enumerate(layers)
-                if layer["is_half"] == is_half and layer[key]
-            ]
-            if points:
-                axes.scatter(*zip(*points, strict=True), s=12, color=colour, label=f"computes in {name}")
-        axes.set(yscale="log", ylabel=label)
-        axes.grid(alpha=0.25)
-    limits = ml_dtypes.finfo(ml_dtypes.bfloat16 if precision == "bf16" else "float16")
-    low, high = float(limits.smallest_normal), float(limits.max)
-    ranges.axhline(high, color=_LIMIT, label=f"overflow ({high:.5g})")
-    ranges.axhline(low, color=_LIMIT, linestyle=":", label=f"subnormal ({low:.2g})")
-    # A mask of finfo.min, or bf16's limits, would squeeze everything else into a line.
-    ranges.set_ylim(max(ranges.get_ylim()[0], 1e-9), min(ranges.get_ylim()[1], 1e9))
-    errors.axhline(tolerance, color=_LIMIT, linestyle="--", label=f"tolerance at the outputs ({tolerance:g})")
-    errors.set_xlabel("position of the node in the graph")
-    errors.xaxis.get_major_locator().set_params(integer=True)
-    for axes in (ranges, errors):
-        axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=4, frameon=False)
-    figure.savefig(
-        svg := io.StringIO(), format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
-    )
-    return svg.getvalue()[svg.getvalue().index("<svg") :]
+    is_json = isinstance(data, str | int | None) or (isinstance(data, float) and math.isfinite(data))
+    return data if is_json else str(data)

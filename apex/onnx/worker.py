@@ -53,7 +53,9 @@ def started(log: Path) -> Iterator[Call]:
             try:
                 _send(message, requests)
                 name, arguments = pickle.load(replies)
-            except (EOFError, BrokenPipeError, pickle.UnpicklingError):
+            except (EOFError, OSError, pickle.UnpicklingError):  # on Windows, a broken pipe is EINVAL
+                with contextlib.suppress(OSError):
+                    requests.close()  # a child that still lives ends at that
                 raise _crash(child.wait(), stage, log) from None
             if name == "return":
                 return arguments

@@ -25,7 +25,6 @@ from torch import nn
 
 from apex.amp.export.onnx import VerificationError, export_onnx
 from apex.onnx import search, worker
-from apex.onnx.hazards import Hazards
 
 BATCH = {"input_names": ["x"], "dynamic_axes": {"x": {0: "batch"}}}
 

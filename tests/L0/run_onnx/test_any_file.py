@@ -30,7 +30,8 @@ from onnx import helper, numpy_helper
 from onnxruntime import quantization
 
 from apex import amp
-from apex.onnx import convert, files, pipeline, providers
+from apex.onnx import convert, files, pipeline
+from apex.onnx.runtimes import providers
 
 
 @pytest.mark.parametrize("opset", [9, 11, 13, 21])

@@ -27,8 +27,10 @@ from L0.run_onnx.models import (
     write,
 )
 
-from apex.onnx import VerificationError, emulator
-from apex.onnx.verify import error_of
+from apex.onnx import VerificationError
+from apex.onnx.runtimes import emulator
+from apex.onnx.measures import DIFFERENCE
+error_of = DIFFERENCE.error
 
 
 @pytest.mark.parametrize(("to", "torch_dtype"), [(10, torch.float16), (16, torch.bfloat16)])
@@ -42,7 +44,7 @@ def test_the_emulator_rounds_as_torch_does(to, torch_dtype, values):
     values = np.concatenate([values, edges])
     kind = onnx.TensorProto.DataType.Name(to).lower()
     model = ir.from_proto(build(f"g (float[n] x) => ({kind}[n] y) {{ y = Cast <to = {to}> (x) }}"))
-    actual = emulator.Emulator(model).open(model)({"x": values})["y"]
+    actual = emulator.Emulator(model).runner(model)({"x": values})["y"]
     np.testing.assert_array_equal(actual, torch.tensor(values).to(torch_dtype).float().numpy())
 
 

@@ -19,7 +19,7 @@ from L0.run_onnx.models import (
 )
 
 from apex import amp
-from apex.onnx import convert, normalize
+from apex.onnx import convert, source
 
 
 def cancelling(columns):
@@ -43,7 +43,7 @@ def test_the_source_itself_has_the_last_word(monkeypatch):
         next(node for node in model.graph if node.op_type == "Relu").op_type = "Abs"
 
     write("g (float[n, 64] x) => (float[n, 64] y) { h = MatMul(x, w) y = Relu(h) }", w=weight())
-    monkeypatch.setattr(normalize, "_fold_constants", spoil)
+    monkeypatch.setattr(source, "fold_weights", spoil)
     with pytest.warns(UserWarning, match="the source differs"):
         assert not shrink().verified
 

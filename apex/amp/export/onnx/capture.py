@@ -5,7 +5,6 @@ import collections
 import contextlib
 import dataclasses
 import re
-import sys
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -21,9 +20,9 @@ from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from apex.amp.export.onnx.calls import Call, result_leaves
 from apex.onnx import ops
 from apex.onnx.graph import give_own_node, inputs_of, is_float32, name_of, op_of
-from apex.onnx.normalize import lift_constants, name_uniquely
-
-ANY_SIZE = range(1, sys.maxsize)
+from apex.onnx.passes.constants import lift_constants
+from apex.onnx.passes.names import name_uniquely
+from apex.onnx.synthetic import ANY_SIZE
 
 
 @dataclasses.dataclass

@@ -1,11 +1,12 @@
 """What the converter gets from a PyTorch model: its fp32 graph, and inputs paired with its outputs."""
 
 import contextlib
+import dataclasses
 import itertools
 import shutil
 import threading
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +20,10 @@ from apex.amp.export.onnx.calls import Call, require_dynamic, to_numpy
 from apex.amp.export.onnx.reference import evaluating, run_eagerly, undoing_forward, with_fp32_script
 from apex.amp.model.stand_ins import fp32_weights
 from apex.onnx import files
+from apex.onnx.arrays import has_nan
 from apex.onnx.graph import name_of
 from apex.onnx.job import PASSED, Case, Origin, unverified
-from apex.onnx.samples import has_nan, is_sorted, made_up_label, varied
-
-Leaves = dict[int, np.ndarray]
-# For each leaf, the sizes that each of its dynamic axes may have.
-DynamicAxes = Mapping[int, Mapping[int, range]]
+from apex.onnx.synthetic import ANY_SIZE, made_up_label, resized, varied
 
 # torch's exporters keep their state in globals, and two exports may be of one model.
 _LOCK = threading.RLock()
@@ -37,12 +35,13 @@ class Export:
     def __init__(
         self,
         model: torch.nn.Module,
+        name: str,
         example: Call,
         samples: list[Call],
         options: dict[str, Any],
         scratch: Path,
     ) -> None:
-        self._model, self._example = with_fp32_script(model), example
+        self._model, self._name, self._example = with_fp32_script(model), name, example
         self.source = scratch / "fp32" / "model.onnx"
         with self._in_fp32() as export:
             results = run_eagerly(self._model, example)
@@ -66,19 +65,19 @@ class Export:
             warnings.warn("export_onnx: no node of the graph comes from a module in keep_fp32.", stacklevel=3)
         return nodes
 
-    def unseen(self, seed: int) -> tuple[Case | None, str]:
+    def vary(self, seed: int) -> tuple[Case | None, str]:
         """A made-up input that the model accepts, and the status of the check that it serves."""
         given = {index: to_numpy(tensor) for index, tensor in self._example.tensors.items()}
-        resized = _resized(given, self._axes) if self._needs_second_size else ()
+        others = resized(given, self._axes) if self._needs_second_size else ()
         with self._in_fp32():
-            for sized in (*resized, given):
+            for sized in (*others, given):
                 for arrays in itertools.chain(varied(sized, seed), [] if sized is given else [sized]):
                     call = self._example.with_arrays(arrays)
                     try:
                         results = run_eagerly(self._model, call, made_up=True)
                     except Exception:  # any refusal only means that this guess was no valid input
                         continue
-                    case = self._case(made_up_label(call.tensors), call, results)
+                    case = dataclasses.replace(self._case(made_up_label(call.tensors), call, results), is_real=False)
                     if has_nan(case.expected or {}) and not has_nan(self.cases[0].expected or {}):
                         continue
                     if self._needs_second_size and sized is given:
@@ -116,6 +115,7 @@ class Export:
             )
         weights = capture.optimize(captured.model, model, options)
         self.origin = Origin(
+            self._name,
             capture.modules_of_nodes(graph, model, weights),
             weights,
             external_data=options.get("external_data", options["dynamo"]),
@@ -129,7 +129,7 @@ class Export:
         self._outputs = dict(zip(map(name_of, graph.outputs), captured.outputs, strict=True))
         self._axes = {
             index: {
-                axis: captured.sizes.get((index, axis), capture.ANY_SIZE)
+                axis: captured.sizes.get((index, axis), ANY_SIZE)
                 for axis, size in enumerate(value.shape or ())
                 if not isinstance(size, int)
             }
@@ -145,51 +145,3 @@ class Export:
             name: np.asarray(to_numpy(call.leaves[i]), dtype) for name, (i, dtype) in self._inputs.items()
         }
         return Case(label, feeds, {name: to_numpy(results[index]) for name, index in self._outputs.items()})
-
-
-def _resized(given: Leaves, axes: DynamicAxes) -> Iterator[Leaves]:
-    """Axes of equal size stay equal. Smaller comes first: it is cheaper, and within any position table."""
-    largest_integers = [int(x.max()) for x in given.values() if x.dtype.kind in "iu" and x.size]
-
-    def step(size: int, *, far: bool) -> int:
-        stride = 32 if size % 32 == 0 and size > 32 else 1
-        smaller = max(size // (2 * stride) * stride, 2) if far else size - stride
-        is_indexed = any(smaller <= value <= size for value in largest_integers)
-        if size > 2 and not is_indexed:
-            return smaller
-        return step(size, far=False) if far else size + stride
-
-    rules: list[Callable[[int], int]] = [
-        lambda size: step(size, far=True),  # one step away, a size that tracing fixed errs too little to show
-        lambda size: step(size, far=False),
-        lambda size: 2 * size,
-        lambda size: max(size // 2, 1),
-    ]
-    old = {(index, axis): given[index].shape[axis] for index in axes for axis in axes[index]}
-    subsets = [[pair for pair in old if old[pair] == size] for size in sorted(set(old.values()))]
-    seen = []
-    for chosen, rule in itertools.product([list(old), *subsets], rules):
-        sizes = {pair: rule(old[pair]) for pair in chosen}
-        allowed = all(size in axes[index][axis] and old[index, axis] for (index, axis), size in sizes.items())
-        if allowed and sizes not in seen and any(size != old[pair] for pair, size in sizes.items()):
-            seen.append(sizes)
-            arrays = dict(given)
-            for (index, axis), size in sizes.items():
-                # Each slice is repeated in place, so whatever was sorted stays sorted.
-                arrays[index] = arrays[index].take(
-                    np.arange(size) * min(old[index, axis], size) // size, axis
-                )
-            changes = {old[pair]: size for pair, size in sizes.items()}
-            yield {index: _relengthed(array, changes) for index, array in arrays.items()}
-
-
-def _relengthed(array: np.ndarray, changes: Mapping[int, int]) -> np.ndarray:
-    """In a list of lengths, a sequence that filled its axis still does."""
-    if array.ndim != 1 or array.dtype.kind not in "iu" or not array.size or not is_sorted(array):
-        return array
-    longest = int(array.max())
-    if longest <= 2 or longest not in changes:
-        return array
-    return np.where(array == longest, changes[longest], np.minimum(array, changes[longest])).astype(
-        array.dtype
-    )

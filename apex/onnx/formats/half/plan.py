@@ -1,33 +1,24 @@
 """Decide which nodes compute in 16 bits and which constants are stored in them.
 
-Given the hazards:
+Given what must stay in fp32:
 - every constant that fits is stored in 16 bits, whatever reads it;
 - a matrix product computes in 16 bits;
 - any other node follows its inputs, so no value goes down and straight back up;
-- what comes from an input, an integer or a hazard may be anything on unseen data. It stays in fp32
+- what comes from an input, an integer or such an fp32 node may be anything on other data. It stays in fp32
   up to the next product or bounded function, as a mask does up to its softmax;
 - a cast down moves above the reshapes and transposes that only feed 16-bit nodes.
 """
 
 import enum
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 import onnx_ir as ir
 
 from apex.onnx import ops
+from apex.onnx.formats.half.findings import Findings
+from apex.onnx.formats.reasons import Cause
 from apex.onnx.graph import FLOAT, initializers_of, inputs_of, is_float32, name_of, op_of
-from apex.onnx.hazards import Cause, Hazards
-
-
-@dataclass(frozen=True)
-class Plan:
-    dtype: ir.DataType
-    io: Mapping[str, ir.DataType]  # the model's inputs and outputs that are not fp32
-    nodes: dict[str, ops.Slots]  # those that compute in 16 bits
-    stored: set[str]  # constants stored in 16 bits
-    literals: set[str]  # constants stored in the type of each reader
-    fills: set[str]  # masks, whose value is raised to fit
+from apex.onnx.passes.narrow import Plan
 
 
 class _Kind(enum.Enum):
@@ -39,14 +30,14 @@ class _Kind(enum.Enum):
     EXACT = enum.auto()  # a constant stored in fp32, which is never cast down
 
 
-def make_plan(model: ir.Model, dtype: ir.DataType, io: Mapping[str, ir.DataType], hazards: Hazards) -> Plan:
+def make_plan(model: ir.Model, dtype: ir.DataType, io: Mapping[str, ir.DataType], found: Findings) -> Plan:
     constants = list(filter(is_float32, initializers_of(model)))
-    kinds = {value: _stored_as(value, hazards) for value in constants}
+    kinds = {value: _stored_as(value, found) for value in constants}
     kinds |= {value: _Kind.HALF for value in model.graph.inputs if io.get(name_of(value)) == dtype}
     half: dict[str, ops.Slots] = {}
     undecided: list[tuple[ir.Node, ops.Slots]] = []
     for node in model.graph.all_nodes():
-        name, reason = name_of(node), hazards.nodes.get(name_of(node))
+        name, reason = name_of(node), found.nodes.get(name_of(node))
         slots = ops.half_slots(node, model.opset_imports, dtype) if dtype != FLOAT else None
         data = [node.inputs[index] for index in slots.inputs] if slots else filter(is_float32, node.inputs)
         taken = [kinds.get(value, _Kind.WILD) for value in data if value is not None]
@@ -54,11 +45,11 @@ def make_plan(model: ir.Model, dtype: ir.DataType, io: Mapping[str, ir.DataType]
         moves = op_of(node) in ops.MOVES and not (
             reason and reason.cause in (Cause.CONSTANT, Cause.UNSUPPORTED)
         )
-        follows = name in hazards.followers and set(taken) <= {_Kind.LITERAL} and (moves or not reason)
+        follows = name in found.followers and set(taken) <= {_Kind.LITERAL} and (moves or not reason)
         if slots and (moves or reason is None) and _computes_in_half(node, taken):
             half[name], result = slots, _Kind.HALF
         else:
-            result = _Kind.LITERAL if follows else _fp32_result(node, taken, hazards, moves)
+            result = _Kind.LITERAL if follows else _fp32_result(node, taken, found, moves)
             if slots and slots.outputs and (moves or follows) and _Kind.EXACT not in taken:
                 undecided.append((node, slots))
         kinds.update(dict.fromkeys(node.outputs, result))
@@ -70,13 +61,13 @@ def make_plan(model: ir.Model, dtype: ir.DataType, io: Mapping[str, ir.DataType]
         for value in constants
         if kinds[value] is _Kind.WEIGHT or (kinds[value] is _Kind.LITERAL and _only_read_in_half(value, half))
     }
-    return Plan(dtype, io, half, stored, hazards.literals - stored, hazards.fills)
+    return Plan(dtype, io, half, stored, found.literals - stored, found.fills)
 
 
-def _stored_as(value: ir.Value, hazards: Hazards) -> _Kind:
-    if name_of(value) in hazards.constants:
+def _stored_as(value: ir.Value, found: Findings) -> _Kind:
+    if name_of(value) in found.constants:
         return _Kind.EXACT
-    return _Kind.LITERAL if name_of(value) in hazards.literals else _Kind.WEIGHT
+    return _Kind.LITERAL if name_of(value) in found.literals else _Kind.WEIGHT
 
 
 def _computes_in_half(node: ir.Node, taken: list[_Kind]) -> bool:
@@ -91,12 +82,12 @@ def _computes_in_half(node: ir.Node, taken: list[_Kind]) -> bool:
     return _Kind.HALF in kinds or (_Kind.WEIGHT in kinds and _Kind.TAME not in kinds)
 
 
-def _fp32_result(node: ir.Node, taken: list[_Kind], hazards: Hazards, moves: bool) -> _Kind:
-    op, reason = op_of(node), hazards.nodes.get(name_of(node))
+def _fp32_result(node: ir.Node, taken: list[_Kind], found: Findings, moves: bool) -> _Kind:
+    op, reason = op_of(node), found.nodes.get(name_of(node))
     cause = reason.cause if reason and not moves else None
     if op in ops.PRODUCTS:
         return _Kind.WILD if cause in (Cause.RANGE, Cause.SPIKE) else _Kind.TAME
-    if op in ops.BOUNDED or name_of(node) in hazards.bounded:
+    if op in ops.BOUNDED | {"BatchNormalization"} or name_of(node) in found.bounded:
         return _Kind.TAME
     if op in ops.MOVES:
         is_lookup = op.startswith("Gather") and inputs_of(node)[1].const_value is None

@@ -1,4 +1,4 @@
-"""Apply a plan to a copy of the fp32 graph.
+"""Write a copy of an fp32 graph with some of its nodes and constants in 16 bits.
 
 - The inputs and outputs of subgraphs stay fp32.
 - A value is cast at most once per type, in the graph that defines it.
@@ -6,15 +6,15 @@
 """
 
 import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 import ml_dtypes
 import numpy as np
 import onnx_ir as ir
-from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from apex.onnx import ops
 from apex.onnx.graph import (
-    DTYPES,
     FLOAT,
     fresh_name,
     initializers_of,
@@ -25,18 +25,26 @@ from apex.onnx.graph import (
     reads_of,
     values_of,
 )
-from apex.onnx.plan import Plan
-from apex.onnx.providers import cast
+from apex.onnx.runtimes.sessions import cast
 
-_SUFFIX = {dtype: name for name, dtype in DTYPES.items()}
+TYPE_NAMES = {ir.DataType.FLOAT16: "fp16", ir.DataType.BFLOAT16: "bf16", FLOAT: "fp32"}
 # A mask this far towards overflow leaves room for the scores that are added to it.
 _FILL = -0.75
 
 
-def rewrite(model: ir.Model, plan: Plan) -> ir.Model:
-    converted = model.clone()
-    _Rewrite(converted, plan).apply()
-    RemoveUnusedNodesPass()(converted)
+@dataclass(frozen=True)
+class Plan:
+    dtype: ir.DataType
+    io: Mapping[str, ir.DataType]  # the model's inputs and outputs that are not fp32
+    nodes: dict[str, ops.Slots]  # those that compute in 16 bits
+    stored: set[str]  # constants stored in 16 bits
+    literals: set[str]  # constants stored in the type of each reader
+    fills: set[str]  # masks, whose value is raised to fit
+
+
+def narrowed(model: ir.Model, plan: Plan) -> ir.Model:
+    """It may hold nodes that no output needs."""
+    _Rewrite(converted := model.clone(), plan).apply()
     return converted
 
 
@@ -101,7 +109,7 @@ class _Rewrite:
         if value.dtype == dtype:
             return value
         if (value, dtype) not in self._copies:
-            name = fresh_name(f"{value.name}_{_SUFFIX[dtype]}", self._names)
+            name = fresh_name(f"{value.name}_{TYPE_NAMES[dtype]}", self._names)
             self._copies[value, dtype] = ir.Value(name=name, type=ir.TensorType(dtype), shape=value.shape)
             self._define(self._copies[value, dtype], value, dtype)
         return self._copies[value, dtype]
@@ -130,7 +138,7 @@ class _Rewrite:
         if is_new and value.producer() is not None:
             name, value.name = (
                 value.name,
-                fresh_name(f"{value.name}_{_SUFFIX[value.dtype or FLOAT]}", self._names),
+                fresh_name(f"{value.name}_{TYPE_NAMES[value.dtype or FLOAT]}", self._names),
             )
             copy.name, copy.doc_string = name, value.doc_string
             copy.metadata_props.update(value.metadata_props)

@@ -4,6 +4,8 @@ onnxruntime's CPU provider runs most fp16 operators in fp32 and drops the casts 
 overflow, and it has almost no bf16. Here 16-bit values are fp32 arrays that hold rounded numbers.
 """
 
+import contextlib
+import functools
 from collections import ChainMap
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -11,19 +13,34 @@ from typing import Any
 import numpy as np
 import onnx
 import onnx_ir as ir
+from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from apex.onnx import ops
-from apex.onnx.graph import FLOAT, HALF_TYPES, name_of, op_of, read, reads_of, subgraphs_of
-from apex.onnx.job import Arrays, Picks
-from apex.onnx.providers import Run, cast, plain_session, widened
+from apex.onnx.arrays import Arrays
+from apex.onnx.files import map_type_of
+from apex.onnx.graph import (
+    FLOAT,
+    HALF_TYPES,
+    initializers_of,
+    name_of,
+    op_of,
+    read,
+    reads_of,
+    size_of,
+    subgraphs_of,
+)
+from apex.onnx.job import Picks
+from apex.onnx.passes.draws import fix_draws
+from apex.onnx.passes.widen import widened_attribute
+from apex.onnx.runtimes.sessions import Run, cast, plain_session, widened
 
 Observer = Callable[[ir.Node, Sequence[Any], Sequence[Any]], None]
 Kernel = Callable[[Arrays], Sequence[Any]]
 Scope = ChainMap[ir.Value, Any]
 
-DESCRIPTION = "an emulator that rounds each result; it does not model 16-bit accumulation or missing kernels"
 # A loop that waits for convergence may never end once its values are rounded.
 MAX_TRIPS = 100_000
+_HELD_ELEMENTS = 1 << 24  # a model with more weights reads each anew when it needs it
 _UNKNOWN = object()  # what depends on a node that cannot be run
 _PASS_THROUGH = {"Identity", "Optional", "OptionalGetElement"}  # an empty optional is None
 
@@ -43,6 +60,8 @@ class _NoKernel(Exception):
 class Emulator:
     """Holds one-node sessions, which nodes that differ only in shapes and weights share."""
 
+    name = "an emulator that rounds each result; it does not model 16-bit accumulation or missing kernels"
+
     def __init__(self, model: ir.Model) -> None:
         self._opsets = [onnx.helper.make_opsetid(*pair) for pair in model.opset_imports.items()]
         self._ir_version = model.ir_version
@@ -50,7 +69,12 @@ class Emulator:
         self.cannot_run: dict[str, str] = {}  # an operator, and why
         self.skips_loops = False
 
-    def open(
+    def open(self, model: ir.Model, watch: Collection[str] = ()) -> contextlib.AbstractContextManager[Run]:
+        """As for a provider: it uses `model` up."""
+        RemoveUnusedNodesPass()(model)
+        return contextlib.nullcontext(self.runner(model, watch))
+
+    def runner(
         self,
         model: ir.Model,
         watch: Collection[str] = (),
@@ -61,18 +85,20 @@ class Emulator:
 
         The nodes in `picks` give the results that it holds.
         """
+        program = _Program(self, model)
 
         def run(feeds: Arrays) -> Arrays:
             found = {}
 
             def note(node: ir.Node, inputs: Sequence[Any], results: Sequence[Any]) -> None:
-                pairs = zip((*node.inputs, *node.outputs), (*inputs, *results), strict=True)
-                found.update({name_of(value): x for value, x in pairs if value and value.name in watch})
+                if watch:
+                    pairs = zip((*node.inputs, *node.outputs), (*inputs, *results), strict=True)
+                    found.update({name_of(value): x for value, x in pairs if value and value.name in watch})
                 if observe:
                     observe(node, inputs, results)
 
             inputs = [_rounded(feeds.get(name_of(value)), value.dtype) for value in model.graph.inputs]
-            results = _Run(self, note, picks).graph(model.graph, inputs, ChainMap())
+            results = _Run(program, note, picks).graph(model.graph, inputs, ChainMap())
             found.update(zip(map(name_of, model.graph.outputs), results, strict=True))
             return {name: result for name, result in found.items() if result is not _UNKNOWN}
 
@@ -82,34 +108,53 @@ class Emulator:
         graph = _one_node_graph(node, feeds)
         if (key := graph.SerializeToString()) not in self._kernels:
             model = onnx.helper.make_model(graph, opset_imports=self._opsets, ir_version=self._ir_version)
+            if ops.is_random(node):
+                fix_draws(drawn := ir.from_proto(model))
+                model = ir.to_proto(drawn)
             self._kernels[key] = _kernel(node, model)
         return self._kernels[key]
 
-    def evaluate(self, node: ir.Node, inputs: Sequence[Any]) -> list[Any] | None:
-        """The results of one node, or None if it cannot be run."""
-        try:
-            return _Run(self, lambda *_: None).operator(node, inputs)
-        except (RunError, _NoKernel):
+
+class _Program:
+    """What stays the same from one run of a model to the next."""
+
+    def __init__(self, emulator: Emulator, model: ir.Model) -> None:
+        self.emulator = emulator
+        self.kernels: dict[tuple[Any, ...], Kernel] = {}
+        self.steps = functools.cache(_steps)
+        is_small = sum(map(size_of, initializers_of(model))) <= _HELD_ELEMENTS
+        self.constant = functools.cache(_constant) if is_small else _constant
+
+    def look_up(self, value: ir.Value | None, scope: Scope) -> Any:
+        if value is None:
             return None
+        return scope.get(value) if value.const_value is None else self.constant(value)
+
+
+def _constant(value: ir.Value) -> Any:
+    return widened(read(value.const_value))
+
+
+def _steps(graph: ir.Graph) -> list[tuple[ir.Node, list[ir.Value]]]:
+    """Each node, with the values that nothing needs after it."""
+    last = {value: node for node in graph for value in (*reads_of(node), *node.outputs)}
+    done: dict[ir.Node, list[ir.Value]] = {node: [] for node in graph}
+    for value, node in last.items():
+        done[node] += [] if value.is_graph_output() else [value]
+    return list(done.items())
 
 
 class _Run:
-    def __init__(self, emulator: Emulator, observe: Observer, picks: Picks | None = None) -> None:
-        self._emulator = emulator
+    def __init__(self, program: _Program, observe: Observer, picks: Picks | None) -> None:
+        self._program, self._emulator, self._observe = program, program.emulator, observe
         self._picks = {name: iter(results) for name, results in (picks or {}).items()}
-        self._observe = observe
-        self._kernels: dict[tuple[Any, ...], Kernel] = {}
-        self._last_readers: dict[ir.Graph, dict[ir.Value, ir.Node]] = {}
         self._trips = 0
 
     def graph(self, graph: ir.Graph, inputs: Sequence[Any], outer: Scope) -> list[Any]:
         """Holds only the values that are still needed."""
         scope = outer.new_child(dict(zip(graph.inputs, inputs, strict=True)))
-        if graph not in self._last_readers:
-            self._last_readers[graph] = {value: node for node in graph for value in reads_of(node)}
-        last_reader = self._last_readers[graph]
-        for node in graph:
-            arguments = [_look_up(value, scope) for value in node.inputs]
+        for node, done in self._program.steps(graph):
+            arguments = [self._program.look_up(value, scope) for value in node.inputs]
             try:
                 results = self._node(node, arguments, scope)
                 self._observe(node, arguments, results)
@@ -117,11 +162,10 @@ class _Run:
                 if error.args:
                     self._emulator.cannot_run[op_of(node)] = str(error)
                 results = [_UNKNOWN] * len(node.outputs)
-            scope.update(zip(node.outputs, results, strict=True))
-            for value in (*reads_of(node), *node.outputs):
-                if last_reader.get(value, node) is node and not value.is_graph_output():
-                    scope.maps[0].pop(value, None)
-        return [_look_up(value, scope) for value in graph.outputs]
+            scope.maps[0].update(zip(node.outputs, results, strict=True))
+            for value in done:
+                scope.maps[0].pop(value, None)
+        return [self._program.look_up(value, scope) for value in graph.outputs]
 
     def _node(self, node: ir.Node, inputs: list[Any], scope: Scope) -> list[Any]:
         op, bodies = op_of(node), subgraphs_of(node)
@@ -138,15 +182,15 @@ class _Run:
             raise _NoKernel("its subgraph cannot be run node by node")
         if op == "OptionalHasElement":
             return [np.array(any(item is not None for item in inputs))]
-        return (inputs or [None]) if op in _PASS_THROUGH else self.operator(node, inputs)
+        return (inputs or [None]) if op in _PASS_THROUGH else self._operator(node, inputs)
 
-    def operator(self, node: ir.Node, inputs: Sequence[Any]) -> list[Any]:
+    def _operator(self, node: ir.Node, inputs: Sequence[Any]) -> list[Any]:
         feeds = {f"x{index}": item for index, item in enumerate(inputs) if item is not None}
         key = node, *(getattr(item, "ndim", None) for item in inputs)
         try:
-            if key not in self._kernels:
-                self._kernels[key] = self._emulator.kernel(node, feeds)
-            computed = iter(self._kernels[key](feeds))
+            if key not in self._program.kernels:
+                self._program.kernels[key] = self._emulator.kernel(node, feeds)
+            computed = iter(self._program.kernels[key](feeds))
         except _NoKernel:
             raise
         except Exception as error:
@@ -206,12 +250,6 @@ def _stack(rows: list[list[Any]], body_outputs: Sequence[ir.Value]) -> list[np.n
     return [np.stack(column) for column in zip(*rows, strict=True)] if rows else [*map(no_rows, body_outputs)]
 
 
-def _look_up(value: ir.Value | None, scope: Scope) -> Any:
-    if value is None or value.const_value is None:
-        return scope.get(value)  # type: ignore[arg-type]
-    return widened(read(value.const_value))
-
-
 def _rounded(item: Any, dtype: ir.DataType | None) -> Any:
     return widened(cast(item, dtype)) if dtype in HALF_TYPES and isinstance(item, np.ndarray) else item
 
@@ -241,8 +279,9 @@ def _one_node_graph(node: ir.Node, feeds: Arrays) -> onnx.GraphProto:
     make_node = onnx.helper.make_node
     inputs = [f"x{index}" if f"x{index}" in feeds else "" for index in range(len(node.inputs))]
     outputs = [f"y{index}" if value.name else "" for index, value in enumerate(node.outputs)]
-    nodes = [make_node(node.op_type, inputs, outputs, domain=node.domain)]
-    nodes[0].attribute.extend(ir.serde.serialize_attribute(widen(attr)) for attr in node.attributes.values())
+    seed = node.name if ops.is_random(node) else None
+    nodes = [make_node(node.op_type, inputs, outputs, seed, domain=node.domain)]
+    nodes[0].attribute.extend(ir.serde.serialize_attribute(widened_attribute(attr)) for attr in node.attributes.values())
     rounds = op_of(node) == "Cast" or op_of(node) not in ops.MOVES
     for index, value in enumerate(node.outputs):
         if rounds and value.name and isinstance(value.type, ir.TensorType) and value.dtype in HALF_TYPES:
@@ -256,16 +295,9 @@ def _one_node_graph(node: ir.Node, feeds: Arrays) -> onnx.GraphProto:
     return onnx.helper.make_graph(nodes, "node", described, results)
 
 
-def widen(attr: ir.Attr) -> ir.Attr:
-    """The attribute, with fp32 in place of a 16-bit type or tensor."""
-    if attr.name in ops.TYPE_ATTRIBUTES and attr.value in HALF_TYPES:
-        return ir.AttrInt64(attr.name, FLOAT)
-    if attr.type == ir.AttributeType.TENSOR and attr.value.dtype in HALF_TYPES:
-        return ir.AttrTensor(attr.name, ir.tensor(attr.value.numpy().astype(np.float32)))
-    return attr
-
-
 def _describe(name: str, feed: Any, value: ir.Value | None) -> onnx.ValueInfoProto:
+    if value is not None and (map_type := map_type_of(value)):
+        return onnx.helper.make_value_info(name, map_type)
     if isinstance(feed, list):
         declared = value.dtype if value is not None and value.dtype else FLOAT
         element = ir.DataType.from_numpy(feed[0].dtype) if feed else declared

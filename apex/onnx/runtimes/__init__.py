@@ -1,0 +1,1 @@
+"""What runs a graph: the emulator, and onnxruntime's providers."""

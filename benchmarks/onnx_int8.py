@@ -1,0 +1,221 @@
+"""apex.onnx's int8 files beside onnxruntime's quantisers. Prints Markdown tables.
+
+    make bench-int8
+
+Each route gets the same 16 samples, and its file is judged on 24 other inputs, with none of apex's code. Speed is
+against the fp32 file on onnxruntime's CPU provider, on one thread, in turns. Each of onnxruntime's quantisers is
+tried with several settings, and the one with the least error on those very inputs is shown.
+"""
+
+import argparse
+import contextlib
+import itertools
+import logging
+import os
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+import onnxscript.optimizer
+import torch
+import transformers
+from matplotlib.figure import Figure
+from onnx_inputs import Arrays, photographs, token_batches
+from onnx_models import CACHE, FirstOutput, print_table, watching_memory
+from onnx_sessions import on_cpu, size_of
+from onnxruntime import quantization
+
+SAMPLES, OTHERS = 16, 24
+
+
+class Subject(NamedTuple):
+    kind: Any
+    name: str
+    task: str  # "embeddings", which are a text's mean and a picture's first token, or what the choices are
+    takes_text: bool = True
+
+
+MODELS = {
+    "all-MiniLM-L6-v2": Subject(transformers.AutoModel, "sentence-transformers/all-MiniLM-L6-v2", "embeddings"),
+    "flan-t5-small": Subject(transformers.T5EncoderModel, "google/flan-t5-small", "embeddings"),
+    "distilbert-sst2": Subject(
+        transformers.AutoModelForSequenceClassification,
+        "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+        "labels",
+    ),
+    "distilgpt2": Subject(transformers.AutoModelForCausalLM, "distilbert/distilgpt2", "best tokens"),
+    "dinov2-small": Subject(transformers.AutoModel, "facebook/dinov2-small", "embeddings", False),
+    "resnet-50": Subject(transformers.AutoModelForImageClassification, "microsoft/resnet-50", "classes", False),
+}
+
+
+class Result(NamedTuple):
+    size: float
+    speed: float
+    error: float
+    task: str
+    notes: str = ""
+
+
+def inputs_of(subject: Subject) -> list[Arrays]:
+    if not subject.takes_text:
+        return photographs(SAMPLES, OTHERS)
+    return [{key: batch[key] for key in ("input_ids", "attention_mask")} for batch in token_batches(subject.name, SAMPLES + OTHERS)]
+
+
+def exported(label: str, subject: Subject, example: Arrays) -> Path:
+    """A tied weight is stored twice, as most published files have it."""
+    if not (path := CACHE / f"{label}-fp32.onnx").exists():
+        model = subject.kind.from_pretrained(subject.name, dtype=torch.float32, attn_implementation="eager")
+        model.config.use_cache = False
+        shapes = (tuple({0: "batch", 1: "length"} for _ in example),) if subject.takes_text else None
+        tensors = tuple(map(torch.from_numpy, example.values()))
+        program = torch.onnx.export(FirstOutput(model, *example).eval(), tensors, input_names=list(example), dynamic_shapes=shapes, verbose=False)
+        onnxscript.optimizer.fold_constants(program.model, should_fold=lambda node: node.op_type == "Transpose", output_size_limit=1 << 30)
+        program.save(path, external_data=True)
+    return path
+
+
+def judged(subject: Subject, fp32: Path, path: Path, inputs: Sequence[Arrays]) -> Result:
+    sessions, outputs, seconds = (on_cpu(path), on_cpu(fp32)), [], []
+    for feeds in inputs:
+        pair, times = [], []
+        for session in sessions:
+            session.run(None, feeds)
+            start = time.thread_time()
+            pair.append(session.run(None, feeds)[0].astype(np.float64))
+            times.append(time.thread_time() - start)
+        seconds.append(times[1] / times[0])
+        for number, rows in enumerate(zip(*pair, strict=True)):
+            is_real = feeds["attention_mask"][number] == 1 if subject.takes_text and rows[0].ndim == 2 else ...
+            outputs.append([np.atleast_2d(side[is_real]) for side in rows])
+    squares = np.array([[side.var(-1).sum() for side in (actual - expected, expected)] for actual, expected in outputs]).sum(0)
+    if subject.task == "embeddings":
+        pooled = [[side.mean(0) if subject.takes_text else side[0] for side in pair] for pair in outputs]
+        task = f"cosine {min(a @ b / np.linalg.norm(a) / np.linalg.norm(b) for a, b in pooled):.4f}"
+    else:
+        task = f"{np.concatenate([a.argmax(-1) == b.argmax(-1) for a, b in outputs]).mean():.1%} of {subject.task}"
+    return Result(size_of(path) / size_of(fp32), float(np.median(seconds)), float(np.sqrt(squares[0] / squares[1])), task)
+
+
+def with_apex(fp32: Path, samples: Sequence[Arrays], path: Path) -> Iterator[str]:
+    (folder := path.with_name("samples")).mkdir()
+    for number, feeds in enumerate(samples):
+        np.savez(folder / f"{number}.npz", **feeds)
+    before = os.times()
+    with subprocess.Popen([sys.executable, "-m", "apex.onnx", fp32, path, "--samples", folder, "--precision", "int8"], stdout=sys.stderr) as command:
+        with watching_memory(command.pid) as readings:
+            assert command.wait() == 0
+    seconds = sum(os.times()[2:4]) - sum(before[2:4])
+    yield f"{seconds:.0f} s of CPU, {max(readings) / 1e6:.0f} MB for {size_of(fp32) / 1e6:.0f} MB"
+
+
+class Reader(quantization.CalibrationDataReader):
+    def __init__(self, samples: Sequence[Arrays]) -> None:
+        self._samples = iter(samples)
+
+    def get_next(self) -> Arrays | None:
+        return next(self._samples, None)
+
+
+def prepared(fp32: Path) -> onnx.ModelProto:
+    """The quantisers stumble on the shapes that the exporter has noted."""
+    model = onnx.load(fp32)
+    del model.graph.value_info[:]
+    return model
+
+
+def with_dynamic(fp32: Path, samples: Sequence[Arrays], path: Path) -> Iterator[str]:
+    """With all operators, it also takes the convolutions, for which its weights must be unsigned."""
+    products, signed, unsigned = ["Gather", "MatMul"], quantization.QuantType.QInt8, quantization.QuantType.QUInt8
+    settings = [(products, True, False, signed), (products, False, False, signed), (products, True, True, signed), (None, True, False, unsigned)]
+    for operators, per_channel, reduce_range, kind in settings:
+        quantization.quantize_dynamic(prepared(fp32), path, operators, per_channel, reduce_range, kind)
+        if size_of(path) < size_of(fp32) / 2:  # otherwise it has left most weights as they were
+            yield f"{'products only' if operators else 'all operators'}, {per_channel=}, {reduce_range=}"
+
+
+def with_static(fp32: Path, samples: Sequence[Arrays], path: Path) -> Iterator[str]:
+    methods = quantization.CalibrationMethod
+    for method, operators in itertools.product((methods.MinMax, methods.Percentile), (["Conv", "Gather", "Gemm", "MatMul"], None)):
+        with contextlib.suppress(ValueError):  # a histogram takes only samples of one shape
+            quantization.quantize_static(
+                prepared(fp32),
+                path,
+                Reader(samples),
+                op_types_to_quantize=operators,
+                per_channel=True,
+                activation_type=quantization.QuantType.QUInt8,
+                calibrate_method=method,
+            )
+            yield f"{method.name}, {'products only' if operators else 'all operators'}"
+
+
+ROUTES: dict[str, Callable[[Path, Sequence[Arrays], Path], Iterator[str]]] = {
+    "apex": with_apex,
+    "quantize_dynamic": with_dynamic,
+    "quantize_static": with_static,
+}
+
+
+def measure(label: str, routes: Sequence[str]) -> dict[str, Result]:
+    subject, best = MODELS[label], {}
+    inputs = inputs_of(subject)
+    fp32 = exported(label, subject, inputs[0])
+    for route in routes:
+        with tempfile.TemporaryDirectory(dir=CACHE) as folder, contextlib.redirect_stdout(sys.stderr):
+            results = []
+            for notes in ROUTES[route](fp32, inputs[:SAMPLES], path := Path(folder, "int8.onnx")):
+                results.append(judged(subject, fp32, path, inputs[SAMPLES:])._replace(notes=notes))
+                print(label, route, results[-1])
+            best[route] = min(results, key=lambda result: np.nan_to_num(result.error, nan=np.inf))
+    return best
+
+
+def plot(results: dict[str, dict[str, Result]], path: str) -> None:
+    figure = Figure(figsize=(8, 4.4), layout="constrained")
+    axes = figure.subplots()
+    colours = dict(zip(ROUTES, ("#2a78b5", "#e07b1a", "#777777"), strict=True))
+    for (label, found), marker in zip(results.items(), "osD^vP", strict=False):
+        axes.scatter([], [], marker=marker, facecolor="none", edgecolor="black", label=label)
+        for route, result in found.items():
+            axes.scatter(result.speed, result.error, 55, colours[route], marker=marker)
+    for route, colour in colours.items():
+        axes.bar(0, 0, color=colour, label=route)
+    axes.axhline(0.05, color="#b3261e", linestyle="--", linewidth=1, label="apex's tolerance")
+    axes.set(xlim=(0.5, None), yscale="log", xlabel="speed against fp32 (more is better)", ylabel="relative L2 error (less is better)")
+    axes.grid(alpha=0.25)
+    figure.legend(loc="outside right center", frameon=False)
+    figure.savefig(path, dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--routes", nargs="+", choices=ROUTES, default=list(ROUTES))
+    parser.add_argument("--plot", metavar="FILE.png", help="also draw error against speed")
+    args = parser.parse_args()
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    transformers.logging.disable_progress_bar()
+    CACHE.mkdir(parents=True, exist_ok=True)
+    results = {label: measure(label, args.routes) for label in args.models}
+    rows = [
+        [label, route, f"{size:.2f}", f"{speed:.2f}", f"{error:.3f}", task, notes]
+        for label, found in results.items()
+        for route, (size, speed, error, task, notes) in found.items()
+    ]
+    print_table(["Model", "Converter", "Size", "Speed", "Error", "The task", "Notes"], *rows)
+    if args.plot:
+        plot(results, args.plot)
+
+
+if __name__ == "__main__":
+    main()
