@@ -40,7 +40,7 @@ def on_webgpu(path: Path) -> onnxruntime.InferenceSession:
 
 
 def really_rounded(path: Path) -> onnxruntime.InferenceSession:
-    """The CPU provider skips most rounding to fp16. Here each fp16 result is computed in fp32, and then rounded."""
+    """The CPU provider skips most rounding. Here each fp16 result is computed in fp32, and then rounded."""
     model = onnx.shape_inference.infer_shapes(onnx.load(path))
     _round_results(model.graph)
     (options := _options()).graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -55,7 +55,9 @@ def _round_results(graph: onnx.GraphProto) -> None:
         value.type.tensor_type.elem_type = TensorProto.FLOAT
     for tensor in (*graph.initializer, *(attribute.t for node in graph.node for attribute in node.attribute)):
         if tensor.data_type == TensorProto.FLOAT16:
-            tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor).astype(np.float32), tensor.name))
+            tensor.CopyFrom(
+                numpy_helper.from_array(numpy_helper.to_array(tensor).astype(np.float32), tensor.name)
+            )
     for node in graph.node:
         nodes.append(node)
         for attribute in node.attribute:
@@ -67,7 +69,9 @@ def _round_results(graph: onnx.GraphProto) -> None:
         for index, name in enumerate(node.output):
             if name in names:
                 node.output[index] = f"{name}/exact"
-                nodes.append(helper.make_node("Cast", [f"{name}/exact"], [f"{name}/half"], to=TensorProto.FLOAT16))
+                nodes.append(
+                    helper.make_node("Cast", [f"{name}/exact"], [f"{name}/half"], to=TensorProto.FLOAT16)
+                )
                 nodes.append(helper.make_node("Cast", [f"{name}/half"], [name], to=TensorProto.FLOAT))
     nodes = [onnx.NodeProto.FromString(node.SerializeToString()) for node in nodes]
     del graph.node[:]

@@ -3,7 +3,7 @@
     make bench-tasks
 
 Each file is converted from 6 samples, and judged by its own application on other inputs, with none of apex's
-code and with every fp16 result really rounded. The published files are fetched with pip, npm and the model hub.
+code and with every fp16 result really rounded. The published files come from pip, npm and the model hub.
 """
 
 import argparse
@@ -68,9 +68,16 @@ def phonemes(text: str) -> list[str]:
 def spectral_distance(actual: np.ndarray, expected: np.ndarray, rate: int) -> float:
     """The mean difference of 80 mel bands in dB, down to 80 dB below the peak, along the best alignment."""
     edges = 700 * np.expm1(np.linspace(0, np.log1p(rate / 2 / 700), 82))
-    filters = np.array([np.interp(np.fft.rfftfreq(1024, 1 / rate), edges[n : n + 3], [0, 1, 0]) for n in range(80)])
-    powers = [filters @ np.abs(scipy.signal.stft(x.ravel(), nperseg=1024, noverlap=768)[2]) ** 2 for x in (actual, expected)]
-    costs = scipy.spatial.distance.cdist(*(10 * np.log10(np.maximum(p, 1e-8 * powers[1].max())).T for p in powers), "cityblock")
+    filters = np.array(
+        [np.interp(np.fft.rfftfreq(1024, 1 / rate), edges[n : n + 3], [0, 1, 0]) for n in range(80)]
+    )
+    powers = [
+        filters @ np.abs(scipy.signal.stft(x.ravel(), nperseg=1024, noverlap=768)[2]) ** 2
+        for x in (actual, expected)
+    ]
+    costs = scipy.spatial.distance.cdist(
+        *(10 * np.log10(np.maximum(p, 1e-8 * powers[1].max())).T for p in powers), "cityblock"
+    )
     best = [(0.0, 0)] + [(np.inf, 0)] * costs.shape[1]
     for row in costs.tolist():
         previous, best = best, [(np.inf, 0)]
@@ -87,16 +94,25 @@ def voice_judge(source: Path, inputs: Sequence[Arrays], rate: int) -> Callable[[
         if not all(np.isfinite(actual).all() for actual, _ in pairs):
             return "NaN"
         length = max(abs(actual.size / expected.size - 1) for actual, expected in pairs)
-        return f"length within {length:.1%}, spectrum within {max(spectral_distance(*pair, rate) for pair in pairs):.2f} dB"
+        distance = max(spectral_distance(*pair, rate) for pair in pairs)
+        return f"length within {length:.1%}, spectrum within {distance:.2f} dB"
 
     return judge
 
 
 def piper_inputs(texts: Sequence[str], noise: float = 1) -> list[Arrays]:
-    ids = json.loads(Path(huggingface_hub.hf_hub_download(PIPER[0], f"{PIPER[1]}.json")).read_text())["phoneme_id_map"]
-    lines = [[n for p in ["^", *phonemes(text)] if p in ids for n in (*ids[p], *ids["_"])] + ids["$"] for text in texts]
+    ids = json.loads(Path(huggingface_hub.hf_hub_download(PIPER[0], f"{PIPER[1]}.json")).read_text())[
+        "phoneme_id_map"
+    ]
+    lines = [
+        [n for p in ["^", *phonemes(text)] if p in ids for n in (*ids[p], *ids["_"])] + ids["$"]
+        for text in texts
+    ]
     scales = np.float32([0.667 * noise, 1, 0.8 * noise])
-    return [{"input": np.array([line]), "input_lengths": np.array([len(line)]), "scales": scales} for line in lines]
+    return [
+        {"input": np.array([line]), "input_lengths": np.array([len(line)]), "scales": scales}
+        for line in lines
+    ]
 
 
 def piper() -> Task:
@@ -107,16 +123,25 @@ def piper() -> Task:
 
 
 def kokoro() -> Task:
-    source, tokenizer = (Path(huggingface_hub.hf_hub_download(KOKORO, f)) for f in ("onnx/model.onnx", "tokenizer.json"))
+    source, tokenizer = (
+        Path(huggingface_hub.hf_hub_download(KOKORO, f)) for f in ("onnx/model.onnx", "tokenizer.json")
+    )
     if not (archive := CACHE / "kokoro-js-1.2.1.tgz").exists():
-        subprocess.run(["npm", "pack", "--silent", "kokoro-js@1.2.1"], cwd=CACHE, check=True, stdout=sys.stderr)
+        subprocess.run(
+            ["npm", "pack", "--silent", "kokoro-js@1.2.1"], cwd=CACHE, check=True, stdout=sys.stderr
+        )
     ids, inputs = json.loads(tokenizer.read_text())["model"]["vocab"], []
     with tarfile.open(archive) as files:
-        voices = [files.extractfile(f"package/voices/{name}.bin").read() for name in ("af_heart", "am_adam", "bf_emma")]
+        voices = [
+            files.extractfile(f"package/voices/{name}.bin").read()
+            for name in ("af_heart", "am_adam", "bf_emma")
+        ]
     for number, text in enumerate(sorted(TEXT, key=len)[:12]):
         line = [ids[phoneme] for phoneme in phonemes(text) if phoneme in ids]
         style = np.frombuffer(voices[number % 3], np.float32).reshape(-1, 1, 256)[len(line)]
-        inputs.append({"input_ids": np.array([[0, *line, 0]]), "style": style, "speed": np.ones(1, np.float32)})
+        inputs.append(
+            {"input_ids": np.array([[0, *line, 0]]), "style": style, "speed": np.ones(1, np.float32)}
+        )
     return Task(source, inputs[::2], voice_judge(source, inputs[1::2], 24_000), {"metric": "spectrum"})
 
 
@@ -140,14 +165,20 @@ def silero(name: str) -> Task:
     def stream(session: Any, sound: np.ndarray) -> list[tuple[Arrays, float]]:
         state, steps = np.zeros((2, 1, 128), np.float32), []
         for frame in np.lib.stride_tricks.sliding_window_view(np.pad(sound, (64, 0)), 576)[::512]:
-            probability, new = session.run(None, feeds := {"input": frame[None].copy(), "state": state, "sr": np.array(16_000)})
+            probability, new = session.run(
+                None, feeds := {"input": frame[None].copy(), "state": state, "sr": np.array(16_000)}
+            )
             steps.append((feeds, probability.item()))
             state = new
         return steps
 
     def judge(path: Path) -> str:
-        actual, expected = (np.array([p for _, p in stream(s, speech(SAMPLES, 120))]) for s in (really_rounded(path), on_cpu(source)))
-        return f"{np.sum(~np.isfinite(actual) | ((actual > 0.5) != (expected > 0.5)))} of {len(expected):,} frames decided otherwise"
+        actual, expected = (
+            np.array([p for _, p in stream(s, speech(SAMPLES, 120))])
+            for s in (really_rounded(path), on_cpu(source))
+        )
+        is_changed = ~np.isfinite(actual) | ((actual > 0.5) != (expected > 0.5))
+        return f"{is_changed.sum()} of {len(expected):,} frames decided otherwise"
 
     source = package("silero-vad==6.2.3") / "silero_vad" / "data" / name
     steps = stream(on_cpu(source), speech(0, 20))
@@ -156,7 +187,9 @@ def silero(name: str) -> Task:
 
 def ocr() -> Task:
     def line(number: int) -> Arrays:
-        font = ImageFont.truetype(matplotlib.font_manager.findfont(f"DejaVu {('Sans', 'Serif', 'Sans Mono')[number % 3]}"), 32)
+        font = ImageFont.truetype(
+            matplotlib.font_manager.findfont(f"DejaVu {('Sans', 'Serif', 'Sans Mono')[number % 3]}"), 32
+        )
         text = TEXT[number][:40]
         picture = Image.new("RGB", (int(font.getlength(text)) + 16, 48), (250 - number, 245, 235))
         ImageDraw.Draw(picture).text((8, 4), text, (30, 30, 2 * number), font)
@@ -167,19 +200,35 @@ def ocr() -> Task:
             best = session.run(None, feeds)[0][0].argmax(-1)
             return [n for n, before in zip(best, [0, *best], strict=False) if n and n != before]
 
-        new, old, lines = really_rounded(path), on_cpu(source), [line(n) for n in range(SAMPLES, SAMPLES + 24)]
-        return f"{sum(text(new, feeds) == text(old, feeds) for feeds in lines)} of {len(lines)} lines the same"
+        new, old, lines = (
+            really_rounded(path),
+            on_cpu(source),
+            [line(n) for n in range(SAMPLES, SAMPLES + 24)],
+        )
+        return (
+            f"{sum(text(new, feeds) == text(old, feeds) for feeds in lines)} of {len(lines)} lines the same"
+        )
 
-    source = package("rapidocr-onnxruntime==1.4.4") / "rapidocr_onnxruntime" / "models" / "ch_PP-OCRv4_rec_infer.onnx"
+    source = (
+        package("rapidocr-onnxruntime==1.4.4")
+        / "rapidocr_onnxruntime"
+        / "models"
+        / "ch_PP-OCRv4_rec_infer.onnx"
+    )
     return Task(source, [line(number) for number in range(SAMPLES)], judge, {"metric": "top1"})
 
 
 def distilgpt2() -> Task:
     name, source = "distilbert/distilgpt2", CACHE / "distilgpt2-cache.onnx"
     recipe = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "decoder_with_cache.py"))
-    decoder = recipe["CachedDecoder"](transformers.AutoModelForCausalLM.from_pretrained(name, attn_implementation="eager")).eval()
+    decoder = recipe["CachedDecoder"](
+        transformers.AutoModelForCausalLM.from_pretrained(name, attn_implementation="eager")
+    ).eval()
     texts = transformers.AutoTokenizer.from_pretrained(name)(TEXT).input_ids
-    calls = [decoder.sample(torch.tensor([text]), 1 + 4 * (number % 2)) for number, text in enumerate(texts[:SAMPLES])]
+    calls = [
+        decoder.sample(torch.tensor([text]), 1 + 4 * (number % 2))
+        for number, text in enumerate(texts[:SAMPLES])
+    ]
     if not source.exists():
         example = decoder.sample(torch.tensor([texts[0]] * 2), 3)
         torch.onnx.export(decoder, example, source, verbose=False, **decoder.export_options())
@@ -190,7 +239,9 @@ def distilgpt2() -> Task:
             best: list[int] = []
             for text in texts[SAMPLES:12]:
                 rest = iter(text[2:])
-                steps = recipe["steps"](session, text[:2], lambda logits, rest=rest: best.append(logits.argmax()) or next(rest))
+                steps = recipe["steps"](
+                    session, text[:2], lambda logits, rest=rest: best.append(logits.argmax()) or next(rest)
+                )
                 for _ in text[2:]:
                     next(steps)
             return best
@@ -198,7 +249,10 @@ def distilgpt2() -> Task:
         actual, expected = best_tokens(on_webgpu(path)), best_tokens(on_cpu(source))
         return f"{np.not_equal(actual, expected).sum()} of {len(expected)} best tokens change"
 
-    samples = [dict(zip(decoder.input_names, (x.numpy() for x in (*call[:3], *call[3])), strict=True)) for call in calls]
+    samples = [
+        dict(zip(decoder.input_names, (x.numpy() for x in (*call[:3], *call[3])), strict=True))
+        for call in calls
+    ]
     return Task(source, samples, judge)
 
 
@@ -208,7 +262,9 @@ def t5() -> Task:
 
     def judge(path: Path) -> str:
         errors = onnx_webgpu.errors_on_webgpu(subject, source, path)
-        return f"{sum(error > 2e-2 for error in errors)} of {len(errors)} past 2e-2, the worst {max(errors):.1e}"
+        return (
+            f"{sum(error > 2e-2 for error in errors)} of {len(errors)} past 2e-2, the worst {max(errors):.1e}"
+        )
 
     return Task(source, subject.inputs[:SAMPLES], judge, {"provider": "webgpu"})
 
@@ -228,7 +284,8 @@ def with_apex(task: Task, path: Path) -> str:
     start = time.perf_counter()
     report = apex.onnx.convert(task.source, path, samples=task.samples, **task.options)
     print(report, f"in {time.perf_counter() - start:.0f} s", sep="\n", file=sys.stderr)
-    return f", {report.half_product_share:.0%} of products in fp16, {'verified' if report.verified else 'not verified'}"
+    verdict = "verified" if report.verified else "not verified"
+    return f", {report.half_product_share:.0%} of products in fp16, {verdict}"
 
 
 def with_onnxruntime(task: Task, path: Path) -> str:

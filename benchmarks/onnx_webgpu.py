@@ -48,7 +48,9 @@ MODELS: dict[str, Callable[[], Subject]] = {
     "all-MiniLM-L6-v2": lambda: pretrained(transformers.AutoModel, MINILM, takes_text=True),
     "flan-t5-small": lambda: pretrained(transformers.T5EncoderModel, "google/flan-t5-small", takes_text=True),
     "t5-small": lambda: pretrained(transformers.T5EncoderModel, "google-t5/t5-small", takes_text=True),
-    "resnet-50": lambda: pretrained(transformers.AutoModelForImageClassification, "microsoft/resnet-50", takes_text=False),
+    "resnet-50": lambda: pretrained(
+        transformers.AutoModelForImageClassification, "microsoft/resnet-50", takes_text=False
+    ),
     "dinov2-small": lambda: pretrained(transformers.AutoModel, "facebook/dinov2-small", takes_text=False),
     "MiniLM's published file": lambda: Subject(
         Path(huggingface_hub.hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")),

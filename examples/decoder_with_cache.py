@@ -31,16 +31,32 @@ class CachedDecoder(torch.nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
-        self.cache_names = [f"{n}.{kind}" for n in range(model.config.num_hidden_layers) for kind in ("key", "value")]
-        self.input_names = ["input_ids", "attention_mask", "position_ids", *(f"past.{n}" for n in self.cache_names)]
+        self.cache_names = [
+            f"{n}.{kind}" for n in range(model.config.num_hidden_layers) for kind in ("key", "value")
+        ]
+        self.input_names = [
+            "input_ids",
+            "attention_mask",
+            "position_ids",
+            *(f"past.{n}" for n in self.cache_names),
+        ]
         self.output_names = ["logits", *(f"present.{name}" for name in self.cache_names)]
 
     def forward(
-        self, input_ids: torch.Tensor, attention_mask: torch.Tensor, position_ids: torch.Tensor, past: list[torch.Tensor]
+        self,
+        input_ids: torch.Tensor,
+        attention_mask: torch.Tensor,
+        position_ids: torch.Tensor,
+        past: list[torch.Tensor],
     ) -> list[torch.Tensor]:
         cache = transformers.DynamicCache(zip(past[::2], past[1::2], strict=True))
-        outputs = self.model(input_ids, attention_mask=attention_mask, position_ids=position_ids, past_key_values=cache)
-        return [outputs.logits, *(x for layer in outputs.past_key_values.layers for x in (layer.keys, layer.values))]
+        outputs = self.model(
+            input_ids, attention_mask=attention_mask, position_ids=position_ids, past_key_values=cache
+        )
+        return [
+            outputs.logits,
+            *(x for layer in outputs.past_key_values.layers for x in (layer.keys, layer.values)),
+        ]
 
     def sample(self, tokens: torch.Tensor, new: int) -> tuple[Any, ...]:
         """The arguments for the last `new` tokens, with those before them in the cache."""
@@ -59,7 +75,9 @@ class CachedDecoder(torch.nn.Module):
         }
 
 
-def steps(session: onnxruntime.InferenceSession, prompt: list[int], choose: Callable[[np.ndarray], int]) -> Iterator[int]:
+def steps(
+    session: onnxruntime.InferenceSession, prompt: list[int], choose: Callable[[np.ndarray], int]
+) -> Iterator[int]:
     """The tokens that follow the prompt, without end. `choose` takes the logits of each."""
     past = {x.name: np.zeros((1, x.shape[1], 0, x.shape[3]), np.float32) for x in session.get_inputs()[3:]}
     tokens, total = prompt, len(prompt)
@@ -76,19 +94,32 @@ def steps(session: onnxruntime.InferenceSession, prompt: list[int], choose: Call
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--model", default="distilbert/distilgpt2", help="a name on the model hub, or a folder")
+    parser.add_argument(
+        "--model", default="distilbert/distilgpt2", help="a name on the model hub, or a folder"
+    )
     parser.add_argument("--precision", choices=("fp16", "int8"), default="fp16")
     parser.add_argument("--output", default="decoder.onnx")
     args = parser.parse_args()
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
-    model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32, attn_implementation="eager")
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        args.model, dtype=torch.float32, attn_implementation="eager"
+    )
     decoder = CachedDecoder(model).eval()
 
     # torch takes an axis of size 0 or 1 for a fixed one, so the example has two of everything.
     texts = [tokenizer(prompt, return_tensors="pt").input_ids for prompt in PROMPTS]
     example = decoder.sample(texts[0].repeat(2, 1), 3)
     samples = [decoder.sample(tokens, 1 + number % 2) for number, tokens in enumerate(texts[1:])]
-    print(amp.export_onnx(decoder, example, args.output, samples=samples, precision=args.precision, **decoder.export_options()))
+    print(
+        amp.export_onnx(
+            decoder,
+            example,
+            args.output,
+            samples=samples,
+            precision=args.precision,
+            **decoder.export_options(),
+        )
+    )
 
     session, prompt = onnxruntime.InferenceSession(args.output), tokenizer("The weather today is").input_ids
     following = steps(session, prompt, lambda logits: int(logits.argmax()))

@@ -68,7 +68,8 @@ def _parser() -> argparse.ArgumentParser:
         "--metric",
         **repeated,
         metavar="[OUTPUT=]NAME",
-        help=f"how to judge an output: {', '.join(MEASURES)} or package.module:function (default: chosen for each)",
+        help=f"how to judge an output: {', '.join(MEASURES)} or package.module:function "
+        "(default: chosen for each)",
     )
     add(
         "--tolerance",

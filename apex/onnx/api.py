@@ -66,7 +66,7 @@ def convert(
     """
     require_packages("apex.onnx")
     if precision not in PRECISIONS:
-        raise ValueError(f"precision must be 'fp16' or 'bf16' or 'int8', not {precision!r}.")
+        raise ValueError(f"precision must be 'fp16', 'bf16' or 'int8', not {precision!r}.")
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"source must be a path (str or Path), not {type(source).__name__}.")
     patterns = [keep_fp32] if isinstance(keep_fp32, str) else list(keep_fp32)

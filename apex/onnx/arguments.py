@@ -44,7 +44,9 @@ def checked(
     if not isinstance(provider, str | None):
         raise TypeError(f"provider must be a name such as 'webgpu' or 'cuda', not {provider!r}.")
     if not isinstance(provider_options, Mapping | None):
-        raise TypeError(f"provider_options must be a dict such as {{'device_id': 1}}, not {provider_options!r}.")
+        raise TypeError(
+            f"provider_options must be a dict such as {{'device_id': 1}}, not {provider_options!r}."
+        )
     if provider_options and not provider:
         raise ValueError("Provider options need a provider: name the one that they are for.")
     settings = {
@@ -59,7 +61,13 @@ def checked(
 
 
 def _tolerances(tolerance: Tolerance) -> dict[str, float]:
-    given = {} if tolerance is None else tolerance if isinstance(tolerance, Mapping) else {EVERY_OUTPUT: tolerance}
+    given = (
+        {}
+        if tolerance is None
+        else tolerance
+        if isinstance(tolerance, Mapping)
+        else {EVERY_OUTPUT: tolerance}
+    )
     for value in given.values():
         if isinstance(value, bool) or not isinstance(value, numbers.Real):
             raise TypeError(f"tolerance must be a number such as 2e-2, not {value!r}.")
@@ -76,8 +84,8 @@ def _by_output(metric: Metric) -> dict[str, Any]:
         output, _, name = given.rpartition("=") if isinstance(given, str) else (EVERY_OUTPUT, "", given)
         if found.setdefault(output, name) != name:
             raise ValueError(
-                f"There are two metrics for {repr(output) if output else 'every output'}: {found[output]} and "
-                f"{name}. Give each its own output, as OUTPUT=NAME."
+                f"There are two metrics for {repr(output) if output else 'every output'}: {found[output]} "
+                f"and {name}. Give each its own output, as OUTPUT=NAME."
             )
     return found
 
@@ -90,15 +98,15 @@ def _function(given: Any) -> Function:
     if isinstance(given, str):
         if ":" not in given:
             raise ValueError(
-                f"There is no metric {given!r}. Choose from {', '.join(MEASURES)}, or name a function of your "
-                "own as package.module:function."
+                f"There is no metric {given!r}. Choose from {', '.join(MEASURES)}, or name a function of "
+                "your own as package.module:function."
             )
         try:
             given = pkgutil.resolve_name(given)
         except (AttributeError, ImportError, SyntaxError, ValueError) as error:
             raise ValueError(
-                f"The metric {given!r} cannot be imported ({error}). Write it as package.module:function, for "
-                "a module that is installed or in the current folder."
+                f"The metric {given!r} cannot be imported ({error}). Write it as package.module:function, "
+                "for a module that is installed or in the current folder."
             ) from None
     if not callable(given):
         raise TypeError(f"metric must be a name, or a function of (inputs, expected, actual), not {given!r}.")

@@ -56,7 +56,9 @@ class Blame:
         node = node or (self._outputs[output].producer() if output else None)
         return self.failure(self._excess(criterion, error, label), node, advice, output)
 
-    def failure(self, message: str, node: ir.Node | None, advice: str, output: str | None = None) -> VerificationError:
+    def failure(
+        self, message: str, node: ir.Node | None, advice: str, output: str | None = None
+    ) -> VerificationError:
         if ranking := output and self._rankings.before(output):
             advice += f" This output passes through {ranking}, where any rounding can reorder close scores."
         if node is None:
@@ -69,8 +71,19 @@ class Blame:
 
     def _excess(self, criterion: Criterion, error: float, label: str) -> str:
         key, measure = criterion.key, criterion.measure
-        subject = f"output {key!r}" if key in self._outputs else "the metric" if criterion.function else f"the value {key!r}"
+        subject = (
+            f"output {key!r}"
+            if key in self._outputs
+            else "the metric"
+            if criterion.function
+            else f"the value {key!r}"
+        )
         if error == math.inf:
             return f"On {label}, {subject} differs from the fp32 model in shape, inf or NaN."
-        limit = f"the tolerance is {criterion.tolerance:g}{measure.unit}" if criterion.tolerance else "no label may change"
-        return f"On {label}, {subject} differs from the fp32 model by {error:.2g}{measure.unit} ({measure.name}), and {limit}."
+        limit = (
+            f"the tolerance is {criterion.tolerance:g}{measure.unit}"
+            if criterion.tolerance
+            else "no label may change"
+        )
+        amount = f"{error:.2g}{measure.unit} ({measure.name})"
+        return f"On {label}, {subject} differs from the fp32 model by {amount}, and {limit}."

@@ -38,7 +38,14 @@ _PASSED_ON = {
     **dict.fromkeys(("Concat", "Max", "Mean", "Min"), slice(None)),
     "Where": slice(1, 3),
 }
-_SHRINKING = {"Gelu", "HardSwish", "Mish", "Relu", "Swish", *(f"com.microsoft::{n}Gelu" for n in ("", "Quick"))}
+_SHRINKING = {
+    "Gelu",
+    "HardSwish",
+    "Mish",
+    "Relu",
+    "Swish",
+    *(f"com.microsoft::{n}Gelu" for n in ("", "Quick")),
+}
 
 
 class Bounds:
@@ -71,10 +78,16 @@ class Bounds:
     def _of_source(self, value: ir.Value) -> Bound:
         if (array := self._constant(value)) is not None and not np.isnan(low := float(array.min())):
             is_row = array.ndim and array.shape[-1] > 1
-            return Bound(low, float(array.max()), longest_row(array.astype(np.float32, copy=False)) if is_row else math.inf)
+            return Bound(
+                low,
+                float(array.max()),
+                longest_row(array.astype(np.float32, copy=False)) if is_row else math.inf,
+            )
         if value.dtype == ir.DataType.BOOL:
             return _UNIT
-        return Bound(value.dtype.min, value.dtype.max) if value.dtype and value.dtype.is_integer() else _ANY
+        if value.dtype and value.dtype.is_integer():
+            return Bound(float(value.dtype.min), float(value.dtype.max))
+        return _ANY
 
     def _of_result(self, node: ir.Node, index: int) -> Bound:
         op, get = op_of(node), node.attributes
@@ -101,7 +114,9 @@ class Bounds:
         if op in ("Conv", "Gemm", "MatMul"):
             return self._of_product(node, given)
         if op in ("GroupNormalization", "InstanceNormalization", "LayerNormalization", "RMSNormalization"):
-            return _sum(_product(self._normalised(node), given[1]._replace(row=math.inf)), [*given, self[None]][2])
+            return _sum(
+                _product(self._normalised(node), given[1]._replace(row=math.inf)), [*given, self[None]][2]
+            )
         if mean := mean_square_behind(node):
             return self._normalised(mean)
         if op == "Clip":
@@ -124,11 +139,17 @@ class Bounds:
         op, get = op_of(node), node.attributes
         (data, weight), bias = inputs_of(node)[:2], [*given, self[None]][2]
         is_turned = bool(get.get_int("transB", 0))
-        if (turn := weight.producer()) and op_of(turn) == "Transpose" and turn.attributes.get_ints("perm") != (0, 1):
+        if (
+            (turn := weight.producer())
+            and op_of(turn) == "Transpose"
+            and turn.attributes.get_ints("perm") != (0, 1)
+        ):
             weight, is_turned = inputs_of(turn)[0], not is_turned
         array = self._constant(weight)
         if array is None or (op != "Conv" and array.ndim != 2):
-            size = given[1].size * (1 if op == "MatMul" and _sums_to_one(data) else given[0].size * self._fixed_length(node))
+            size = given[1].size * (
+                1 if op == "MatMul" and _sums_to_one(data) else given[0].size * self._fixed_length(node)
+            )
             return _sum(Bound(-size, size), bias)
         columns = array.reshape(len(array), -1) if op == "Conv" or is_turned else array.T
         row = given[0].row if op != "Conv" and not get.get_int("transA", 0) else math.inf

@@ -1,4 +1,4 @@
-"""Run the fp32 graph on the samples. That gives the right outputs, and all the evidence that a choice rests on."""
+"""Run the fp32 graph on the samples, for the right outputs and for the evidence that a choice rests on."""
 
 import contextlib
 import dataclasses
@@ -34,7 +34,7 @@ _HELD_OUT = 3  # one sample in so many
 
 
 class Calibration:
-    """`measure` is the number format's own, if it has one. If `is_fitted`, it fits its rounding to samples."""
+    """`measure` is the number format's own, if any. If `is_fitted`, it fits its rounding to samples."""
 
     def __init__(
         self, job: Job, callbacks: Callbacks, fp32: ir.Model, measure: Measure | None, *, is_fitted: bool
@@ -47,8 +47,12 @@ class Calibration:
         self.emulator, self._rankings = Emulator(fp32), Rankings(graph)
         self.ranges, self.blame = Ranges(self.emulator), Blame(job, graph, self._rankings)
         self.cannot_run: dict[str, str] = {}  # an operator, and why
-        self.random_outputs = {name for name, nodes in self._rankings.behind.items() if any(map(ops.is_random, nodes))}
-        self._inner: list[ir.Value] = []  # what is computed before an operator that cannot run, and read after it
+        self.random_outputs = {
+            name for name, nodes in self._rankings.behind.items() if any(map(ops.is_random, nodes))
+        }
+        self._inner: list[
+            ir.Value
+        ] = []  # what is computed before an operator that cannot run, and read after it
         self.cases: list[Case] = []
         given += held_out
         for number, case in enumerate(given, 1):
@@ -90,8 +94,8 @@ class Calibration:
         return None, unverified("the model refused every made-up input; pass more samples")
 
     def fixed_length(self, node: ir.Node) -> float:
-        """The number of terms in the node's sum, or the size that it casts. Infinite if an input can change it."""
-        shapes = [value and value.shape for value in node.inputs]
+        """The length of the node's sum, or the size that it casts. Infinite if an input can change it."""
+        shapes = [value.shape.dims if value and value.shape is not None else None for value in node.inputs]
         if count := term_count(node, shapes, [small_constant(value) for value in node.inputs[:2]]):
             return count
         lengths = self.ranges.lengths[name_of(node)]
@@ -104,13 +108,19 @@ class Calibration:
         feeds = [case.feeds for case in (*self.fitting, *self.cases)]
         first = {name: x for name, x in feeds[0].items() if isinstance(x, np.ndarray)}
         axes = {
-            name_of(v): {a: synthetic.ANY_SIZE for a, size in enumerate(first[name_of(v)].shape) if size and (v.shape is None or samples.fixed_size(v.shape[a]) is None)}
+            name_of(v): {
+                a: synthetic.ANY_SIZE
+                for a, size in enumerate(first[name_of(v)].shape)
+                if size and (v.shape is None or samples.fixed_size(v.shape[a]) is None)
+            }
             for v in self._fp32.graph.inputs
             if v.name in first
         }
 
         def changed(other: Arrays) -> set[tuple[str, int]]:
-            return {(n, a) for n in axes for a in axes[n] if np.shape(other[n])[a : a + 1] != (first[n].shape[a],)}
+            return {
+                (n, a) for n in axes for a in axes[n] if np.shape(other[n])[a : a + 1] != (first[n].shape[a],)
+            }
 
         pending = {(name, axis) for name in axes for axis in axes[name]}.difference(*map(changed, feeds))
         others = (other for other in synthetic.resized(first, axes) if changed(other) & pending)
@@ -129,7 +139,11 @@ class Calibration:
         if self.cannot_run and not self.cases:
             stuck = (node for node in self._fp32.graph if node.name not in self.ranges.ran)
             read = dict.fromkeys(value for node in stuck for value in reads_of(node) if is_float32(value))
-            self._inner = [v for v in read if (node := v.producer()) and node.name in self.ranges.ran and not v.is_graph_output()]
+            self._inner = [
+                v
+                for v in read
+                if (node := v.producer()) and node.name in self.ranges.ran and not v.is_graph_output()
+            ]
             found = self._run(case)
         self.cases.append(found)
 
@@ -168,19 +182,28 @@ class Calibration:
         for criterion, error in self._departures(actual, case):
             raise self.blame.for_export(criterion, error, case, actual)
         # Between two fp32 programs, too, a label may change where its scores are all but equal.
-        labels = {name_of(v): actual[name_of(v)] for v in self._fp32.graph.outputs if v.name in known and is_label(v)}
+        labels = {
+            name_of(v): actual[name_of(v)]
+            for v in self._fp32.graph.outputs
+            if v.name in known and is_label(v)
+        }
         return dataclasses.replace(found, expected=actual | known | labels)
 
     def _require_faithful(self) -> None:
         """All else is judged by the fp32 graph, so that has to give what the source gives."""
-        if self.cannot_run or not self.cases or not (actual := plain_outputs(self._job.source, self.cases[0].feeds)):
+        if (
+            self.cannot_run
+            or not self.cases
+            or not (actual := plain_outputs(self._job.source, self.cases[0].feeds))
+        ):
             return
         case = self.cases[0]
         same_draws = {name: (case.expected or {})[name] for name in self.random_outputs}
         for criterion, error in self._departures(actual | same_draws, case):
             raise VerificationError(
-                f"On {case.label}, the source differs by {error:.2g} in {criterion.key!r} from its own graph in "
-                "fp32, which the new file would follow. If it has 16-bit parts, convert its fp32 original."
+                f"On {case.label}, the source differs by {error:.2g} in {criterion.key!r} from its own "
+                "graph in fp32, which the new file would follow. If it has 16-bit parts, convert its fp32 "
+                "original."
             )
 
     def _departures(self, actual: Arrays, case: Case) -> Iterable[tuple[Criterion, float]]:
@@ -228,7 +251,8 @@ def _split(cases: Sequence[Case], precision: str) -> tuple[list[Case], list[Case
     distinct = list({hashlib.sha256(pickle.dumps(case.feeds)).digest(): case for case in cases}.values())
     if len(distinct) < 2:
         raise ValueError(
-            f"{precision} needs real samples: some to fit the rounding to, and others to check it on. Pass at "
-            f"least 2 different ones, and better 16, in `samples`; there {'is 1' if distinct else 'are none'}."
+            f"{precision} needs real samples: some to fit the rounding to, and others to check it on. "
+            "Pass at least 2 different ones, and better 16, in `samples`; "
+            f"there {'is 1' if distinct else 'are none'}."
         )
     return [case for n, case in enumerate(distinct) if n % _HELD_OUT != 1], distinct[1::_HELD_OUT]

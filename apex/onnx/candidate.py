@@ -93,8 +93,8 @@ class Candidate:
         guessed = "" if self._calibration.sample_count else ", pass real samples"
         advice = (
             f"fp32 arithmetic does not help enough with 16-bit weights{edges}, nor do a few weights in fp32. "
-            f"{self._passing_metrics() or 'Judge by a `metric` of your own'}, raise `tolerance`{guessed}, or stay "
-            "with fp32."
+            f"{self._passing_metrics() or 'Judge by a `metric` of your own'}, raise `tolerance`{guessed}, "
+            "or stay with fp32."
         )
         raise self._calibration.blame.for_rounding(self._results, self._strays(worst.case), advice)
 
@@ -104,17 +104,29 @@ class Candidate:
         if not (outputs := [name for name in outputs if name in failing or not failing <= set(outputs)]):
             return ""
         with contextlib.suppress(RunError), self._trials.runtime.open(self._written()) as run:
-            runs = [(case, run(case.feeds)) for case in self._calibration.cases if case.is_real or not self._calibration.sample_count]
+            runs = [
+                (case, run(case.feeds))
+                for case in self._calibration.cases
+                if case.is_real or not self._calibration.sample_count
+            ]
             runs += self._calibration.stream.replay(run) if self._calibration.stream else []
             found = {name: self._judge.passing_metrics(name, runs) for name in outputs}
             if all(found.values()):
                 is_alone = len(self._source.model.graph.outputs) == 1
-                flags = (" or ".join(f"`--metric {'' if is_alone else f'{name}='}{metric}`" for metric in found[name]) for name in outputs[:3])
-                return f"It would pass with {' and '.join(flags)}: use that if it suits the task. Otherwise judge by a `metric` of your own"
+                flags = (
+                    " or ".join(
+                        f"`--metric {'' if is_alone else f'{name}='}{metric}`" for metric in found[name]
+                    )
+                    for name in outputs[:3]
+                )
+                return (
+                    f"It would pass with {' and '.join(flags)}: use that if it suits the task. Otherwise "
+                    "judge by a `metric` of your own"
+                )
         return ""
 
     def _check_varied(self, seed: int, is_final: bool) -> dict[str, str] | None:
-        """A fitted format has been judged on other samples already, so there it only tests an export's tracing."""
+        """A fitted format has had its other samples already, so there it only tests an export's tracing."""
         if not (self._trials.needs_headroom or self._job.origin):
             return {}
         self._announce("checking on a varied input")
@@ -123,7 +135,9 @@ class Candidate:
             had_headroom = projected(self._results) <= 1
             with self._trials.opened(self._choice) as judged:
                 self._results.append(judged(case))
-            if not is_final and (worst_share(self._results) > 1 or (had_headroom and projected(self._results) > 1)):
+            if not is_final and (
+                worst_share(self._results) > 1 or (had_headroom and projected(self._results) > 1)
+            ):
                 self._calibration.adopt(case)
                 return None
             self._require_within_tolerance()
@@ -146,7 +160,9 @@ class Candidate:
         if self._calibration.stream:
             checks[f"stream of {max(self._calibration.stream.checkpoints) + 1:,} steps"] = PASSED
         if not self._calibration.cannot_run and (branching := self._untaken_branch()):
-            checks["branches"] = unverified(f"no sample takes a branch of {branching!r}, which keeps fp32 arithmetic")
+            checks["branches"] = unverified(
+                f"no sample takes a branch of {branching!r}, which keeps fp32 arithmetic"
+            )
         self._checks = checks | varied
 
     def _comparison_status(self) -> str:
@@ -162,8 +178,8 @@ class Candidate:
             return unverified(f"the model gives only NaN, or nothing, in {nan}")
         if moved := sorted(criterion.key for criterion in self._excused()):
             return unverified(
-                f"close scores change places at {self._judge.rankings.before(moved[0])}, so {moved} differ. The "
-                "scores hold the tolerance; pass a `metric` to judge the outputs"
+                f"close scores change places at {self._judge.rankings.before(moved[0])}, so {moved} differ. "
+                "The scores hold the tolerance; pass a `metric` to judge the outputs"
             )
         return PASSED
 
@@ -178,14 +194,20 @@ class Candidate:
 
     def _untaken_branch(self) -> str | None:
         """A node with a subgraph that has never run, if that computes with anything that has been rounded."""
-        graph, ran, notes = self._source.model.graph, self._calibration.ranges.ran, self._trials.writer.notes(self._choice)
+        graph, ran, notes = (
+            self._source.model.graph,
+            self._calibration.ranges.ran,
+            self._trials.writer.notes(self._choice),
+        )
         before = {name: value.dtype for name, value in graph.initializers.items()}
         after = {name: value.dtype for name, value in self._model.graph.initializers.items()}
         weights = {graph.initializers[name] for name in before if after.get(name) != before[name]}
         narrow = (value for node in graph.all_nodes() if node.name in notes.forms for value in node.outputs)
         changed = spread(graph, [*weights, *narrow], lambda node, _: op_of(node) not in ops.SHAPE_READERS)
         for node in (node for node in graph.all_nodes() if node.name in ran):
-            for inner in (inner for body in subgraphs_of(node) for inner in body.all_nodes() if inner.name not in ran):
+            for inner in (
+                inner for body in subgraphs_of(node) for inner in body.all_nodes() if inner.name not in ran
+            ):
                 computes = op_of(inner) not in ops.MOVES and not subgraphs_of(inner)
                 if not (changed if computes else weights).isdisjoint(reads_of(inner)):
                     return name_of(node)
@@ -207,7 +229,9 @@ class Candidate:
         provider, calibration = self._provider, self._calibration
         if calibration.cannot_run or not calibration.cases:
             return unverified("the fp32 graph could not be run")
-        if not self._options.provider and any(v.dtype == ir.DataType.BFLOAT16 for v in values_of(self._model)):
+        if not self._options.provider and any(
+            v.dtype == ir.DataType.BFLOAT16 for v in values_of(self._model)
+        ):
             return unverified("its CPU provider has no bf16 arithmetic")
         # Samples that count together are checked together.
         is_pooled = any(criterion.measure.root for criterion in self._judge.criteria)
@@ -230,7 +254,7 @@ class Candidate:
             fused = [dataclasses.replace(case, expected=run(case.feeds)) for case in cases]
         if not self._job.origin and worst_share(map(self._judge.errors, actual, fused)) <= 1:
             return PASSED
-        advice = f"That is on {provider.name}, with default options. Name it as the provider, or raise `tolerance`."
+        advice = f"That is on {provider.name}. Name it as the provider, or raise `tolerance`."
         raise calibration.blame.for_rounding(results, {}, advice)
 
     def _timing(self) -> dict[str, Any]:
@@ -244,7 +268,9 @@ class Candidate:
 
     def _strays(self, case: Case) -> dict[ir.Node, float]:
         self._announce("measuring the error along the graph")
-        return strays(self._source.model, self._written(), case, self._calibration.emulator, self._trials.runtime)
+        return strays(
+            self._source.model, self._written(), case, self._calibration.emulator, self._trials.runtime
+        )
 
     def _report(self) -> Report:
         job, calibration, ranges = self._job, self._calibration, self._calibration.ranges
@@ -255,16 +281,24 @@ class Candidate:
         for node in nodes:
             name, reason = name_of(node), notes.reasons.get(name_of(node))
             if reason:
-                reasons.setdefault(job.origin.modules.get(name, "") if job.origin else name, []).append(reason)
+                reasons.setdefault(job.origin.modules.get(name, "") if job.origin else name, []).append(
+                    reason
+                )
             form = notes.forms.get(name, "fp32")
             if computes_a_float(node) or form not in ("fp32", "fp16", "bf16"):
                 peak = max(ranges.peaks.get(name_of(value), 0.0) for value in node.outputs)
                 error = along[node] if along.get(node, math.inf) < math.inf else None
-                layers.append(Layer(name, op_of(node), form in ("fp16", "bf16"), peak, error, reason and reason.text, form))
+                layers.append(
+                    Layer(
+                        name, op_of(node), form in ("fp16", "bf16"), peak, error, reason and reason.text, form
+                    )
+                )
         products = [name_of(node) for node in nodes if op_of(node) in ops.PRODUCTS]
-        halves, integers = ([n for n in products if notes.forms.get(n) in forms] for forms in (("fp16", "bf16"), ("int8",)))
+        halves, integers = (
+            [n for n in products if notes.forms.get(n) in forms] for forms in (("fp16", "bf16"), ("int8",))
+        )
         excused = self._excused()
-        # What is judged in place of an output is shown only where that output has no error of its own to show.
+        # What is judged in place of an output is shown only where that output has no error to show.
         found = {
             c: error
             for c, error in totals(self._results).items()
@@ -284,12 +318,18 @@ class Candidate:
             half_multiply_adds=sum(ranges.multiply_adds[name] for name in halves),
             int8_multiply_adds=sum(ranges.multiply_adds[name] for name in integers),
             casts=sum(op_of(node) == "Cast" for node in self._model.graph.all_nodes()),
-            kept_fp32={name: min(why, key=lambda r: (r.cause, -r.severity)).text for name, why in reasons.items()},
-            fp32_weights={name: why for name, why in notes.fp32_weights.items() if name in self._source.weights},
+            kept_fp32={
+                name: min(why, key=lambda r: (r.cause, -r.severity)).text for name, why in reasons.items()
+            },
+            fp32_weights={
+                name: why for name, why in notes.fp32_weights.items() if name in self._source.weights
+            },
             errors={criterion.key: error for criterion, error in found.items()},
             metrics={criterion.key: criterion.measure.name for criterion in criteria},
             tolerances={criterion.key: criterion.tolerance for criterion in criteria},
-            tolerance=criteria[0].tolerance if criteria else self._options.tolerances.get("", DIFFERENCE.tolerance),
+            tolerance=criteria[0].tolerance
+            if criteria
+            else self._options.tolerances.get("", DIFFERENCE.tolerance),
             checks=self._checks,
             checked_on=self._trials.runtime.name if self._results else "nothing",
             samples=calibration.sample_count,

@@ -1,4 +1,4 @@
-"""Choose how each output is judged: as the user says, or by what the graph and the samples show it to be for."""
+"""Choose how each output is judged: as the user says, or by what the graph and the samples show."""
 
 import collections
 import dataclasses
@@ -40,12 +40,16 @@ class Criterion:
         sides = [{name: side[name] for name in self.names} for side in (case.expected or {}, actual)]
         if self.function:
             return [Score(self.function(case.feeds, *sides))]
-        right, given = (side[self.key].astype(np.float64) if self.is_amount else side[self.key] for side in sides)
+        right, given = (
+            side[self.key].astype(np.float64) if self.is_amount else side[self.key] for side in sides
+        )
         return self.measure.scores(given, right, self.axis)
 
     def share(self, error: float) -> float:
         """Of the tolerance. Where that is zero, any error is past it, and a larger one is still worse."""
-        return error / self.tolerance if self.tolerance else 2 + error / self.measure.tolerance if error else 0.0
+        return (
+            error / self.tolerance if self.tolerance else 2 + error / self.measure.tolerance if error else 0.0
+        )
 
 
 def require_outputs(graph: ir.Graph, options: Options) -> None:
@@ -59,7 +63,12 @@ class Chooser:
     """`usual` is the number format's own measure for floats, if it has one."""
 
     def __init__(
-        self, graph: ir.Graph, cases: Sequence[Case], options: Options, callbacks: Callbacks, usual: Measure | None
+        self,
+        graph: ir.Graph,
+        cases: Sequence[Case],
+        options: Options,
+        callbacks: Callbacks,
+        usual: Measure | None,
     ) -> None:
         self._graph, self._cases, self._options, self._usual = graph, cases, options, usual
         self._call, self._bounds = callbacks.metric, Bounds(graph)
@@ -72,7 +81,11 @@ class Chooser:
         general = self._options.metrics.get(EVERY_OUTPUT, "")
         if general in MEASURES:  # it is for the outputs that it suits: a voice's sound, and not its lengths
             taken = [value for value in rest if self._takes(value, general)]
-            suited = [v for v in taken if v.name not in states and all(map(MEASURES[general].suits, self._arrays(v)))]
+            suited = [
+                v
+                for v in taken
+                if v.name not in states and all(map(MEASURES[general].suits, self._arrays(v)))
+            ]
             named |= dict.fromkeys(suited or taken, general)
         elif general and rest and len(known) == len(set(self._graph.outputs)):
             return [self._own(EVERY_OUTPUT, rest), *(self._named(*pair) for pair in named.items())]
@@ -81,10 +94,12 @@ class Chooser:
     def for_inner(self, value: ir.Value) -> Criterion:
         """For a value that is judged in place of an output."""
         measure = self._usual or _about_offset(self._arrays(value))
-        return Criterion(name_of(value), (name_of(value),), measure, self._tolerance(EVERY_OUTPUT, measure, False))
+        return Criterion(
+            name_of(value), (name_of(value),), measure, self._tolerance(EVERY_OUTPUT, measure, False)
+        )
 
     def alternatives(self, output: str) -> Iterable[Criterion]:
-        """The measures that would make sense for it, each with the stricter of its tolerance and the user's."""
+        """The measures that suit it, each with the stricter of its tolerance and the user's."""
         value = next(value for value in self._graph.outputs if value.name == output)
         for name, measure in MEASURES.items():
             if self._takes(value, name) and all(map(measure.suits, self._arrays(value))):
@@ -92,7 +107,11 @@ class Chooser:
                 yield dataclasses.replace(found, tolerance=min(found.tolerance, measure.tolerance))
 
     def _items(self, value: ir.Value) -> list[Any]:
-        return [case.expected[name_of(value)] for case in self._cases if case.expected and value.name in case.expected]
+        return [
+            case.expected[name_of(value)]
+            for case in self._cases
+            if case.expected and value.name in case.expected
+        ]
 
     def _arrays(self, value: ir.Value) -> list[np.ndarray]:
         arrays = [array for item in self._items(value) for array in _arrays_in(item) if array.size]
@@ -112,24 +131,45 @@ class Chooser:
         name, rank = name_of(value), min((x.ndim for x in self._arrays(value)), default=0)
         axis = _class_axis(value) if measure.name in ("cosine", "logits", "top1") else -1
         tolerance = self._tolerance(name, measure, is_asked_for)
-        return Criterion(name, (name,), measure, tolerance, axis if -rank <= axis < rank else -1, None, _is_amount(value), is_asked_for)
+        return Criterion(
+            name,
+            (name,),
+            measure,
+            tolerance,
+            axis if -rank <= axis < rank else -1,
+            None,
+            _is_amount(value),
+            is_asked_for,
+        )
 
     def _own(self, key: str, values: Sequence[ir.Value]) -> Criterion:
         measure = dataclasses.replace(DIFFERENCE, name=self._options.metrics[key])
         tolerance, names = self._tolerance(key, self._usual or measure, True), tuple(map(name_of, values))
-        return Criterion(key or "metric", names, measure, tolerance, function=lambda *x: self._call(key, *x), is_asked_for=True)
+        return Criterion(
+            key or "metric",
+            names,
+            measure,
+            tolerance,
+            function=lambda *x: self._call(key, *x),
+            is_asked_for=True,
+        )
 
     def _named(self, value: ir.Value, name: str) -> Criterion:
         if name not in MEASURES:
             return self._own(name_of(value), [value])
         if not self._takes(value, name):
-            raise ValueError(f"The output {value.name!r} holds no floats, so judge it by top1 and not by {name}.")
+            raise ValueError(
+                f"The output {value.name!r} holds no floats, so judge it by top1 and not by {name}."
+            )
         return self._criterion(value, MEASURES[name], is_asked_for=True)
 
     def _default(self, value: ir.Value) -> Criterion:
         arrays = self._arrays(value)
         if is_label(value):
-            is_strict = all(map(is_label, self._graph.outputs)) and not self._options.tolerances.keys() & {value.name, EVERY_OUTPUT}
+            is_strict = all(map(is_label, self._graph.outputs)) and not self._options.tolerances.keys() & {
+                value.name,
+                EVERY_OUTPUT,
+            }
             found = self._criterion(value, _LABELS)
             return dataclasses.replace(found, tolerance=0.0) if is_strict else found
         if self._usual or not all(map(is_float, arrays)):
@@ -142,7 +182,9 @@ class Chooser:
     def _is_probability(self, value: ir.Value, arrays: Sequence[np.ndarray]) -> bool:
         low, high, _ = self._bounds[value]
         is_shared_out = all(x.ndim and x.shape[-1] > 1 and np.allclose(x.sum(-1), 1, 0, 1e-4) for x in arrays)
-        return all(map(PROBABILITY.suits, arrays)) and ((low, high) == (0, 1) or (bool(arrays) and is_shared_out))
+        return all(map(PROBABILITY.suits, arrays)) and (
+            (low, high) == (0, 1) or (bool(arrays) and is_shared_out)
+        )
 
 
 def _worst_class(actual: np.ndarray, expected: np.ndarray) -> Score:
@@ -166,13 +208,17 @@ def _about_offset(arrays: Sequence[np.ndarray]) -> Measure:
     if not ends.size:
         return DIFFERENCE
     nearest, extent = float(np.clip(0, ends.min(), ends.max())), float(np.ptp(ends))
-    has_offset = sum(x.size for x in arrays) >= _ENOUGH and _FINEST * abs(nearest) < extent < abs(nearest) / _OFFSET
+    has_offset = (
+        sum(x.size for x in arrays) >= _ENOUGH and _FINEST * abs(nearest) < extent < abs(nearest) / _OFFSET
+    )
     offset = nearest if has_offset else 0.0
     scale = peak_of(ends - offset)
 
     def compare(actual: np.ndarray, expected: np.ndarray) -> Score:
         if expected.size == 1:
-            return Score(abs(float(actual.item()) - expected.item()) / (max(scale, abs(expected.item() - offset)) or 1))
+            return Score(
+                abs(float(actual.item()) - expected.item()) / (max(scale, abs(expected.item() - offset)) or 1)
+            )
         shift = np.where(expected == 0, 0, offset) if offset else 0  # a masked value has become zero
         return DIFFERENCE.compare(actual - shift, expected - shift)
 
@@ -193,11 +239,18 @@ def last_makers(value: ir.Value) -> set[ir.Node]:
     """The nodes from the last products, norms or softmaxes to the value."""
 
     def through(node: ir.Node) -> bool:
-        return not is_norm(node) and op_of(node) not in ops.PRODUCTS | ops.SOFTMAXES | ops.SHAPE_READERS | {"If"}
+        return not is_norm(node) and op_of(node) not in ops.PRODUCTS | ops.SOFTMAXES | ops.SHAPE_READERS | {
+            "If"
+        }
 
     found = upstream([value], through)
     branching = [(node, index) for node in found if op_of(node) == "If" for index in range(len(node.outputs))]
-    results = (r for node, i in branching if _is_read_by(node.outputs[i], value, found) for r in branch_results(node, i))
+    results = (
+        r
+        for node, i in branching
+        if _is_read_by(node.outputs[i], value, found)
+        for r in branch_results(node, i)
+    )
     return found.union(*map(last_makers, results))
 
 
@@ -216,9 +269,14 @@ def _is_logits(value: ir.Value, arrays: Sequence[np.ndarray]) -> bool:
     if not arrays or not all(-x.ndim <= axis < x.ndim for x in arrays):
         return False
     rows = [np.ma.array(x, mask=~unmasked(x), dtype=np.float64) for x in arrays]
-    spread, offset = (np.ma.median(np.ma.concatenate([abs(f(x, axis, keepdims=True)).ravel() for x in rows])) for f in (np.ma.std, np.ma.mean))
+    spread, offset = (
+        np.ma.median(np.ma.concatenate([abs(f(x, axis, keepdims=True)).ravel() for x in rows]))
+        for f in (np.ma.std, np.ma.mean)
+    )
     is_plausible = _LOGIT_SPREADS[0] < spread < _LOGIT_SPREADS[1]
-    return bool(is_plausible and (offset > _OFFSET * spread or (arrays[0].shape[axis] >= _VOCABULARY and spread < 10)))
+    return bool(
+        is_plausible and (offset > _OFFSET * spread or (arrays[0].shape[axis] >= _VOCABULARY and spread < 10))
+    )
 
 
 def _class_axis(value: ir.Value) -> int:

@@ -116,7 +116,7 @@ def _ends_with(path: Path, ending: bytes) -> bool:
 
 @contextlib.contextmanager
 def _postponing(numbers: Iterable[int], meanwhile: Callable[[int], object]) -> Iterator[None]:
-    """These signals take their course only once the block has ended. Python lets only the main thread say so."""
+    """These signals wait until the block has ended. Python allows that on the main thread only."""
     held: list[int] = []
 
     def hold(number: int, frame: object) -> None:

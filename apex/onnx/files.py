@@ -231,10 +231,12 @@ def save(model: ir.Model, path: Path, *, external_data: bool, data_name: str | N
                 file.write(bytes(-file.tell() % _PAGE))
                 place = data.name, file.tell(), tensor.nbytes, tensor.dtype
                 value.const_value = ir.ExternalTensor(
-                    *place, shape=tensor.shape, name=value.name or "", base_dir=path.parent
+                    *place, shape=ir.Shape(tensor.shape.numpy()), name=value.name or "", base_dir=path.parent
                 )
                 is_packed = tensor.dtype.bitwidth < 8
-                file.write(tensor.tobytes() if is_packed else np.ascontiguousarray(read(tensor)).view(np.uint8))
+                file.write(
+                    tensor.tobytes() if is_packed else np.ascontiguousarray(read(tensor)).view(np.uint8).data
+                )
             file.write(signature(path.name))
     else:
         for value, tensor in large.items():

@@ -137,7 +137,9 @@ def spread(
                 visit(body)
                 is_reached |= not found.isdisjoint(body.outputs)
             if op_of(node) == "If":
-                found.update(v for i, v in enumerate(node.outputs) if found.intersection(branch_results(node, i)))
+                found.update(
+                    v for i, v in enumerate(node.outputs) if found.intersection(branch_results(node, i))
+                )
             elif is_reached and through(node, found):
                 found.update(value for value in node.outputs if value.dtype in (FLOAT, None))
 

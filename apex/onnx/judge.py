@@ -27,7 +27,7 @@ class Errors:
 
     case: Case  # of a stream, the worst step
     scores: dict[Criterion, list[Score]] = field(default_factory=dict)
-    # Outputs that are past their tolerance behind a ranking that chose otherwise. Its scores are judged instead.
+    # Outputs past their tolerance behind a ranking that chose otherwise. Its scores are judged instead.
     reordered: set[Criterion] = field(default_factory=set)
     is_stream: bool = False
 
@@ -73,14 +73,16 @@ class Rankings:
     def __init__(self, graph: ir.Graph) -> None:
         self.gives_only_labels = all(map(is_label, graph.outputs))
         self.behind = {name_of(value): upstream([value]) for value in graph.outputs}
-        # A duration that is rounded the other way shifts every draw after it, and the draws are no longer the same.
+        # A duration that is rounded the other way shifts every draw after it.
         sizes = (value for node in graph if ops.is_random(node) for value in reads_of(node))
         self.steps = {node for node in upstream(sizes) if op_of(node) in ops.STEPS}
         nodes = [node for node in graph if _ranking_in(node) or node in self.steps]
         nodes += upstream(graph.outputs, lambda _: False) - set(nodes) if self.gives_only_labels else []
         self.scores = {node: scores for node in graph if node in nodes and (scores := _scores_of(node))}
         self._earlier = {node: upstream(reads_of(node)) & self.scores.keys() for node in self.scores}
-        self.watched = {name_of(v) for node, scores in self.scores.items() for v in (*scores, *_picks_of(node))}
+        self.watched = {
+            name_of(v) for node, scores in self.scores.items() for v in (*scores, *_picks_of(node))
+        }
 
     def changed(self, actual: Arrays, expected: Arrays) -> set[ir.Node]:
         def agrees(name: str) -> bool:
@@ -103,7 +105,9 @@ class Judge:
     """`inner` are the values that stand for the outputs which cannot be computed, and `states` the
     outputs that are fed back."""
 
-    def __init__(self, chooser: Chooser, rankings: Rankings, inner: Collection[ir.Value], states: Collection[str]) -> None:
+    def __init__(
+        self, chooser: Chooser, rankings: Rankings, inner: Collection[ir.Value], states: Collection[str]
+    ) -> None:
         self.chooser, self.rankings, self.criteria = chooser, rankings, chooser.for_outputs(states)
         self._inner = [chooser.for_inner(value) for value in inner]
         self._of_scores = {v: chooser.for_inner(v) for scores in rankings.scores.values() for v in scores}
@@ -114,7 +118,9 @@ class Judge:
         errors, expected = Errors(case), case.expected or {}
         changed, needs_scores = self.rankings.changed(actual, expected), False
         for criterion in (c for c in self.criteria if set(c.names) <= expected.keys()):
-            scores = criterion.scores(case, actual) if set(criterion.names) <= actual.keys() else [Score(math.inf)]
+            scores = (
+                criterion.scores(case, actual) if set(criterion.names) <= actual.keys() else [Score(math.inf)]
+            )
             is_past = criterion.share(criterion.measure.total(scores)) > 1
             if criterion.function or (criterion.is_asked_for and criterion.measure is TOP1):
                 errors.scores[criterion] = scores

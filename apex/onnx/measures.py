@@ -49,7 +49,9 @@ class Measure:
         if isinstance(expected, dict) and isinstance(actual, dict) and actual.keys() == expected.keys():
             actual, expected = np.array([actual[key] for key in expected]), np.array(list(expected.values()))
         if isinstance(expected, list) and isinstance(actual, list) and len(actual) == len(expected):
-            return [score for pair in zip(actual, expected, strict=True) for score in self.scores(*pair, axis)]
+            return [
+                score for pair in zip(actual, expected, strict=True) for score in self.scores(*pair, axis)
+            ]
         if not (isinstance(actual, np.ndarray) and isinstance(expected, np.ndarray)):
             return [] if actual is None and expected is None else [_WRONG]
         if actual.size == expected.size == 0:
@@ -184,11 +186,18 @@ DIFFERENCE = Measure("difference", 0.02, _difference, lambda _: True)
 PROBABILITY = Measure("probability", 0.02, _probability, _is_probability)
 LOGITS = Measure("logits", 0.02, _logits, lambda x: is_float(x) and peak_of(x) > 1, masked_as=-_MASKED)
 TOP1 = Measure(
-    "top1", 0.02, _top1, lambda x: not is_float(x) or _has_rows(x) or _is_probability(x), 1, masked_as=-_MASKED
+    "top1",
+    0.02,
+    _top1,
+    lambda x: not is_float(x) or _has_rows(x) or _is_probability(x),
+    1,
+    masked_as=-_MASKED,
 )
 COSINE = Measure("cosine", 0.001, _cosine, _has_rows)
 SPECTRUM = Measure(
     "spectrum", 2.0, lambda *pair: Score(spectrum.distance(*pair)), spectrum.is_sound, 0, " dB", 0.0, True
 )
 L2 = Measure("l2", 0.05, _l2, root=2)
-MEASURES = {measure.name: measure for measure in (DIFFERENCE, PROBABILITY, LOGITS, TOP1, COSINE, SPECTRUM, L2)}
+MEASURES = {
+    measure.name: measure for measure in (DIFFERENCE, PROBABILITY, LOGITS, TOP1, COSINE, SPECTRUM, L2)
+}

@@ -30,7 +30,12 @@ def page(title: str, figures: Mapping[str, str], summary: Mapping[str, str], dat
         if layer["reason"] or (layer["form"] != "fp32" and not layer["is_half"])
     ]
     outputs = [
-        (name, metric, f"{float(data['errors'][name]):.1e}" if name in data["errors"] else "unknown", f"{data['tolerances'][name]:g}")
+        (
+            name,
+            metric,
+            f"{float(data['errors'][name]):.1e}" if name in data["errors"] else "unknown",
+            f"{data['tolerances'][name]:g}",
+        )
         for name, metric in data["metrics"].items()
     ]
     return f"""<!DOCTYPE html>
@@ -65,7 +70,9 @@ def _plots(layers: Sequence[Mapping[str, Any]], precision: str) -> str:
     colours = {"fp32": _FULL} | dict(zip(forms, _COLOURS, strict=False))
     for axes, key, label in ((ranges, "peak", "largest value"), (errors, "error", "difference from fp32")):
         for form, colour in colours.items():
-            points = [(x, layer[key]) for x, layer in enumerate(layers) if layer["form"] == form and layer[key]]
+            points = [
+                (x, layer[key]) for x, layer in enumerate(layers) if layer["form"] == form and layer[key]
+            ]
             if points:
                 axes.scatter(*zip(*points, strict=True), s=12, color=colour, label=form)
         axes.set(yscale="log", ylabel=label)

@@ -87,7 +87,12 @@ def _search(trials: Trials, source: Source, calibration: Calibration) -> Search:
 
 
 def _culprits(
-    error: ProviderError, form: Format, source: Source, calibration: Calibration, provider: Provider, known: set[str]
+    error: ProviderError,
+    form: Format,
+    source: Source,
+    calibration: Calibration,
+    provider: Provider,
+    known: set[str],
 ) -> set[str]:
     """The operators or nodes that the provider has stumbled on."""
 
@@ -107,7 +112,7 @@ def _culprits(
 
 
 def _needed(names: Sequence[str], is_good: Callable[[Collection[str]], bool]) -> set[str]:
-    """A subset that is good, given that the whole is and the empty set is not. It takes about log2(n) trials."""
+    """A subset that is good, given that the whole is and the empty set is not, by bisection."""
     kept, groups = set(names), deque([names])
     while groups:
         group = groups.popleft()

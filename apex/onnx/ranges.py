@@ -34,8 +34,12 @@ class Ranges:
         self.sketches: Arrays = {}  # some of its first result
         self.outer_products: set[str] = set()
         self.risks: dict[str, float] = collections.defaultdict(float)  # the largest value that it might meet
-        self.lengths: dict[str, set[float]] = collections.defaultdict(set)  # of its sums, or the size it casts
-        self.sums: dict[str, float] = collections.defaultdict(float)  # the most that a sum inside it can reach
+        self.lengths: dict[str, set[float]] = collections.defaultdict(
+            set
+        )  # of its sums, or the size it casts
+        self.sums: dict[str, float] = collections.defaultdict(
+            float
+        )  # the most that a sum inside it can reach
         # For each operand of a product: the least and the most that its largest sum of weights has been.
         self.shares: dict[tuple[str, int], tuple[float, float]] = {}
         self._spikes: dict[ir.Value, float] = {}
@@ -62,7 +66,9 @@ class Ranges:
         elif op in ops.MEANS | ops.MEANS_OF_SQUARES and count:
             self._note_mean(node, inputs, count)
         elif op == "Softmax" and self.peaks.get(name_of(inputs_of(node)[0]), 0) >= -MASK_FILL:
-            self.masks_whole_rows |= bool(inputs[0].max(node.attributes.get_int("axis", -1)).min() <= MASK_FILL)
+            self.masks_whole_rows |= bool(
+                inputs[0].max(node.attributes.get_int("axis", -1)).min() <= MASK_FILL
+            )
         if isinstance(results[0], np.ndarray) and results[0].dtype == np.float32:
             self._follow_spike(node, inputs)
 
@@ -93,7 +99,7 @@ class Ranges:
                 share = float(inputs[index].sum(tuple(axes)).max()) if inputs[index].min() >= 0 else math.inf
                 least, most = self.shares.get((name, index), (share, share))
                 self.shares[name, index] = min(least, share), max(most, share)
-        # Terms may cancel only after their running sum has overflowed. At worst, those of one sign come first.
+        # A running sum may overflow before its terms cancel. At worst, those of one sign come first.
         if op == "MatMul" and inputs[1].ndim == 2 and _is_constant(operands[1][0]):
             ceiling = longest_row(inputs[0]) * self._weight(node, inputs[1])[0]
         else:
@@ -102,7 +108,9 @@ class Ranges:
             feeds = {f"x{index}": np.abs(x) for index, x in enumerate(inputs) if x is not None}
             magnitudes = self._emulator.kernel(node, feeds)(feeds)[0]
             largest = peak_of(np.abs(magnitudes) + np.abs(result)) / 2
-            self.sums[name] = max(self.sums[name], largest / (abs(node.attributes.get_float("alpha", 1.0)) or 1))
+            self.sums[name] = max(
+                self.sums[name], largest / (abs(node.attributes.get_float("alpha", 1.0)) or 1)
+            )
 
     def _weight(self, node: ir.Node, matrix: np.ndarray) -> tuple[float, float]:
         if node not in self._weights:
@@ -129,6 +137,7 @@ class Ranges:
         if spike:
             self._spikes.update(dict.fromkeys(node.outputs, spike))
         self.risks[name_of(node)] = max(self.risks[name_of(node)], risk)
+
 
 def _multiply_adds(node: ir.Node, inputs: Sequence[Any], result: np.ndarray, count: int) -> int:
     op, x = op_of(node), inputs[0]

@@ -16,8 +16,8 @@ from apex.onnx.page import page
 
 _MAX_LINES = 8
 _NO_SAMPLES = (
-    "no samples were given, so the ranges are guesses, and arithmetic stays in fp32 unless its values are bounded. "
-    "Samples would give more 16-bit arithmetic, and a verified file"
+    "no samples were given, so the ranges are guesses, and arithmetic stays in fp32 unless its values "
+    "are bounded. Samples would give more 16-bit arithmetic, and a verified file"
 )
 
 
@@ -55,7 +55,9 @@ class Report:
     half_multiply_adds: int = 0
     int8_multiply_adds: int = 0
     casts: int = 0
-    kept_fp32: dict[str, str] = _empty()  # node name to reason; from a PyTorch model, module name ("" for its own)
+    kept_fp32: dict[str, str] = (
+        _empty()
+    )  # node name to reason; from a PyTorch model, module name ("" for its own)
     fp32_weights: dict[str, str] = _empty()  # weight name to reason
     # These three are by output.
     errors: dict[str, float] = _empty()
@@ -98,8 +100,13 @@ class Report:
     def warnings(self) -> list[str]:
         """What the caller may not expect. That bf16 is beyond onnxruntime's CPU provider is expected."""
         expected = ("verification", "onnxruntime" if self.precision == "bf16" else "")
-        found = [f"{name} is {status}" for name, status in self._open_checks().items() if name not in expected]
-        return [f"{self.path.name}: {text}" for text in ([] if self.samples or self.refusal else [_NO_SAMPLES]) + found]
+        found = [
+            f"{name} is {status}" for name, status in self._open_checks().items() if name not in expected
+        ]
+        return [
+            f"{self.path.name}: {text}"
+            for text in ([] if self.samples or self.refusal else [_NO_SAMPLES]) + found
+        ]
 
     def to_dict(self) -> dict[str, Any]:
         """The fields and properties, as plain data that `json` can write."""
@@ -121,7 +128,9 @@ class Report:
             }
             verdict = "refused" if self.refusal else "verified" if self.verified else "not verified"
             summary = {"source": self.source, **self._evidence()}
-            text = page(f"{self.path.name}: {verdict}", figures if self.size_bytes else {}, summary, self.to_dict())
+            text = page(
+                f"{self.path.name}: {verdict}", figures if self.size_bytes else {}, summary, self.to_dict()
+            )
         Path(path).write_text(text, encoding="utf-8", errors="backslashreplace")
 
     def _open_checks(self) -> dict[str, str]:
@@ -130,7 +139,9 @@ class Report:
     def _shares(self) -> tuple[float, float]:
         """Of the products, and of their work, that is done in the file's precision."""
         work = self.half_multiply_adds + self.int8_multiply_adds
-        return (self.half_products + self.int8_products) / max(self.products, 1), work / max(self.multiply_adds, 1)
+        return (self.half_products + self.int8_products) / max(self.products, 1), work / max(
+            self.multiply_adds, 1
+        )
 
     def _evidence(self) -> dict[str, str]:
         samples = str(self.samples or ("none" if self.refusal else _NO_SAMPLES))
@@ -147,9 +158,12 @@ class Report:
     def _error_lines(self) -> list[str]:
         def line(name: str) -> str:
             unit = MEASURES[self.metrics[name]].unit if self.metrics[name] in MEASURES else ""
-            return f"{name}: {self.errors[name]:.1e}{unit} by {self.metrics[name]}, at most {self.tolerances[name]:g}"
+            limit = f"at most {self.tolerances[name]:g}"
+            return f"{name}: {self.errors[name]:.1e}{unit} by {self.metrics[name]}, {limit}"
 
-        return [line(n) for n in sorted(self.errors, key=lambda n: -self.errors[n] / (self.tolerances[n] or 1))]
+        return [
+            line(n) for n in sorted(self.errors, key=lambda n: -self.errors[n] / (self.tolerances[n] or 1))
+        ]
 
     def _rows(self) -> dict[str, list[str]]:
         is_int8, count = self.precision == "int8", self.half_products + self.int8_products
@@ -157,11 +171,20 @@ class Report:
         forms = collections.Counter(layer.form for layer in self.layers if layer.form != "fp32")
         return {
             "file": [f"{self.path} ({self.precision})"],
-            "size": [f"{_size(self.size_bytes)}, {self.size_ratio:.2f} of fp32 ({_size(self.fp32_size_bytes)})"],
+            "size": [
+                f"{_size(self.size_bytes)}, {self.size_ratio:.2f} of fp32 ({_size(self.fp32_size_bytes)})"
+            ],
             f"{'int8' if is_int8 else '16-bit'} products": [f"{count} of {self.products}{shares}"],
-            "layers": [", ".join(f"{n} with {form}" if " " in form else f"{n} in {form}" for form, n in forms.items())] if is_int8 and forms else [],
+            "layers": [
+                ", ".join(
+                    f"{n} with {form}" if " " in form else f"{n} in {form}" for form, n in forms.items()
+                )
+            ]
+            if is_int8 and forms
+            else [],
             "Casts": [str(self.casts)],
-            "kept in fp32": _grouped(self.kept_fp32) or ["nothing" if self.precision != "fp32" else "everything"],
+            "kept in fp32": _grouped(self.kept_fp32)
+            or ["nothing" if self.precision != "fp32" else "everything"],
             "stored in fp32": _grouped(self.fp32_weights),
             "error": self._error_lines(),
             **{title: [text] for title, text in self._evidence().items()},

@@ -68,8 +68,8 @@ def _read(path: Path, graph: ir.Graph) -> Arrays:
                 return {name: np.asarray(loaded[name]) for name in loaded.files}
     except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error):
         raise ValueError(
-            f"{path} is no .npz file of plain arrays, and no such .npy file. Pickled objects are never loaded: "
-            "save it with np.savez(path, name=array)."
+            f"{path} is no .npz file of plain arrays, and no such .npy file. Pickled objects are never "
+            "loaded: save it with np.savez(path, name=array)."
         ) from None
     if len(names := list(map(name_of, graph.inputs))) != 1:
         raise ValueError(

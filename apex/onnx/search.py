@@ -1,10 +1,10 @@
 """Choose what falls back to a wider form: as little as the tolerance allows.
 
 Rounding does its harm far from where it happens (a later subtraction, a sharp softmax), so the only judge
-is the outputs. The search goes down the format's fallbacks until the tolerance holds, and then gives back what
-it can. For that it cuts the units into groups, measures what each group costs by itself, and takes the cheapest.
-A costly group is cut again, where the graph is narrowest. No step depends on the clock, so the same inputs give
-the same file.
+is the outputs. The search goes down the format's fallbacks until the tolerance holds, and then gives back
+what it can. For that it cuts the units into groups, measures what each group costs by itself, and takes the
+cheapest. A costly group is cut again, where the graph is narrowest. No step depends on the clock, so the same
+inputs give the same file.
 """
 
 import bisect
@@ -63,7 +63,9 @@ class Search:
             aim = self._aim * (1 if units is ladder[0] else _STORAGE_SHARE)
             limit = min(math.hypot(floor, aim), floor + aim * (1 - floor))
             is_felt = floor > _FELT and depth < len(ladder)
-            choice = self._give_back(choice, units, limit, self._writer.with_small_weights if is_felt else None)
+            choice = self._give_back(
+                choice, units, limit, self._writer.with_small_weights if is_felt else None
+            )
         return choice
 
     def _start(self) -> Choice:
@@ -84,7 +86,11 @@ class Search:
         return None
 
     def _give_back(
-        self, base: Choice, units: Sequence[Unit], limit: float, finish: Callable[[Choice], Choice] | None = None
+        self,
+        base: Choice,
+        units: Sequence[Unit],
+        limit: float,
+        finish: Callable[[Choice], Choice] | None = None,
     ) -> Choice:
         """`base`, which holds, without as many of the units as the limit allows."""
         trials = self._trials
@@ -121,7 +127,9 @@ class Search:
             return max(trials.share_on(base.difference(group), case) ** 2 - floor, 0.0)
 
         def ranked(groups: list[Group]) -> tuple[list[Group], int]:
-            groups = sorted(groups, key=lambda group: (cost(group) > 2 * room, cost(group) / max(_worth(group), 1)))
+            groups = sorted(
+                groups, key=lambda group: (cost(group) > 2 * room, cost(group) / max(_worth(group), 1))
+            )
             return groups, bisect.bisect(list(itertools.accumulate(map(cost, groups))), room)
 
         groups = [units]
@@ -147,5 +155,13 @@ def _halves(group: Group) -> list[Group]:
     if not cuts:
         return []
     # Of equal cuts the last before a product wins, so that a product keeps its bias and activation.
-    cut = min(cuts, key=lambda i: (max(abs(before[i] / total - 0.5), 0.25), group[i].seam, abs(2 * before[i] - total), -i))
+    cut = min(
+        cuts,
+        key=lambda i: (
+            max(abs(before[i] / total - 0.5), 0.25),
+            group[i].seam,
+            abs(2 * before[i] - total),
+            -i,
+        ),
+    )
     return [group[:cut], group[cut:]]

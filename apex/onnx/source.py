@@ -57,7 +57,9 @@ class Source:
     has_data: bool  # and so is the new file to have
 
 
-def normalize(model: ir.Model, job: Job, more: Sequence[Callable[[ir.Model], None]], data: set[Path]) -> Source:
+def normalize(
+    model: ir.Model, job: Job, more: Sequence[Callable[[ir.Model], None]], data: set[Path]
+) -> Source:
     """Changes `model` in place. `more` are the passes that the number format asks for, and `data`
     the files of the external data."""
     model.ir_version = max(model.ir_version, 4)  # before that, every weight had to be an input
@@ -94,10 +96,14 @@ def normalize(model: ir.Model, job: Job, more: Sequence[Callable[[ir.Model], Non
     name_uniquely(model)
     for node in model.graph.all_nodes():
         node.version = model.opset_imports.get(node.domain)  # by which some attributes change their meaning
-    edges = filter(is_float32, (*model.graph.inputs, *model.graph.outputs) if job.options.io == "fp16" else ())
+    edges = filter(
+        is_float32, (*model.graph.inputs, *model.graph.outputs) if job.options.io == "fp16" else ()
+    )
     weights = {name_of(value) for value in initializers_of(model) if size_of(value) > _LARGEST_LITERAL}
     size = sum(path.stat().st_size for path in (job.source, *data))
-    source = Source(model, kept, weights, half_io, set(map(name_of, edges)), described, fault, size, bool(data))
+    source = Source(
+        model, kept, weights, half_io, set(map(name_of, edges)), described, fault, size, bool(data)
+    )
     if origin := job.origin:  # a 16-bit model gets fp32 inputs and outputs too
         return replace(source, weights=origin.weights, half_edges={}, has_data=origin.external_data)
     return source

@@ -1,12 +1,12 @@
 """Find the outputs that a caller feeds back as inputs: a recurrent state, or a decoder's cache.
 
-No file says which they are. They are told by their shapes, and by the way from one to the other. A wrong guess
-costs some time and some 16-bit arithmetic, and a missed one may cost a stream its accuracy.
+No file says which they are. They are told by their shapes, and by the way from one to the other. A wrong
+guess costs some time and some 16-bit arithmetic, and a missed one may cost a stream its accuracy.
 """
 
 import difflib
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -47,7 +47,9 @@ def _candidates(graph: ir.Graph, cases: Sequence[Case]) -> Iterator[tuple[tuple[
         reached: list[set[ir.Value]] = []
         for other_place, result in enumerate(graph.outputs[::-1]):
             names = name_of(source), name_of(result)
-            pairs = [(case.feeds[names[0]], (case.expected or {}).get(names[1])) for case in cases]
+            pairs: list[tuple[Any, Any]] = [
+                (case.feeds[names[0]], (case.expected or {}).get(names[1])) for case in cases
+            ]
             if not (is_float32(source) and pairs and all(is_float(y) and x.ndim == y.ndim for x, y in pairs)):
                 continue
             axes = {axis for x, y in pairs for axis in range(x.ndim) if x.shape[axis] != y.shape[axis]}

@@ -30,13 +30,21 @@ def strays(
     nodes, right = list(filter(computes_a_float, fp32.graph.all_nodes())), _sketches(fp32, case, emulator)
     if runtime is emulator:
         RemoveUnusedNodesPass()(converted)
-        names, found = {node: name_of(node.outputs[0]) for node in nodes}, _sketches(converted, case, emulator)
+        names, found = (
+            {node: name_of(node.outputs[0]) for node in nodes},
+            _sketches(converted, case, emulator),
+        )
     else:
-        products, kept = [node for node in nodes if op_of(node) in ops.PRODUCTS], set(map(name_of, values_of(converted)))
+        products, kept = (
+            [node for node in nodes if op_of(node) in ops.PRODUCTS],
+            set(map(name_of, values_of(converted))),
+        )
         names = {node: _first_kept(node, kept) for node in products[:: len(products) // _MOST_WATCHED + 1]}
         with runtime.open(converted, set(names.values())) as run:
             found = {name: sketch(x) for name, x in run(case.feeds).items() if isinstance(x, np.ndarray)}
-    return {node: DIFFERENCE.error(found[n], right[n]) for node, n in names.items() if n in found and n in right}
+    return {
+        node: DIFFERENCE.error(found[n], right[n]) for node, n in names.items() if n in found and n in right
+    }
 
 
 def _first_kept(node: ir.Node, kept: set[str]) -> str:

@@ -33,7 +33,9 @@ class Stream:
     def replay(self, run: Run) -> Iterator[tuple[Case, Arrays]]:
         """Each checkpoint, with what `run` gives there from its own state."""
         steps = itertools.islice(_steps(run, self.states, self.samples), max(self.checkpoints) + 1)
-        return ((self.checkpoints[n], outputs) for n, (_, outputs) in enumerate(steps) if n in self.checkpoints)
+        return (
+            (self.checkpoints[n], outputs) for n, (_, outputs) in enumerate(steps) if n in self.checkpoints
+        )
 
 
 def record(run: Run, states: Sequence[State], cases: Sequence[Case], work: float) -> Stream | None:
@@ -44,7 +46,8 @@ def record(run: Run, states: Sequence[State], cases: Sequence[Case], work: float
     samples = [first] + [
         case.feeds
         for case in cases
-        if case.feeds is not first and (caches or all(np.shape(x) == np.shape(first[k]) for k, x in case.feeds.items() if k not in own))
+        if case.feeds is not first
+        and (caches or all(np.shape(x) == np.shape(first[k]) for k, x in case.feeds.items() if k not in own))
     ]
     is_recurrent = len(caches) < len(states)
     most = max(int(min(_BUDGET / work, _MOST_STEPS) / (1 if is_recurrent else _CACHE_SHARE)), _FEWEST_STEPS)
@@ -61,7 +64,9 @@ def record(run: Run, states: Sequence[State], cases: Sequence[Case], work: float
     if not checkpoints:
         return None
     peaks = [[peak_of((c.expected or {})[state.output]) for c in checkpoints.values()] for state in states]
-    growing = (s.input for s, p in zip(states, peaks, strict=True) if p[-1] > 1.25 * max(p[: len(p) // 2 + 1]))
+    growing = (
+        s.input for s, p in zip(states, peaks, strict=True) if p[-1] > 1.25 * max(p[: len(p) // 2 + 1])
+    )
     return Stream(states, samples, checkpoints, frozenset(growing))
 
 
@@ -98,8 +103,10 @@ def _steps(
         yield feeds, (outputs := run(feeds))
         # A new token on each step, or a signal that stays for a while.
         changes = cache or random.random() * _MEAN_HOLD < 1
-        other = samples[random.integers(len(samples))] if changes else feeds
-        following = {name: other[name] if np.shape(other[name]) == np.shape(x) else x for name, x in feeds.items()}
+        other = samples[int(random.integers(len(samples)))] if changes else feeds
+        following = {
+            name: other[name] if np.shape(other[name]) == np.shape(x) else x for name, x in feeds.items()
+        }
         if cache and cache.axis is not None:
             past, total = feeds[cache.input].shape[cache.axis], outputs[cache.output].shape[cache.axis]
             following |= _advanced(feeds, past, total)

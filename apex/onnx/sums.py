@@ -56,7 +56,11 @@ def term_count(node: ir.Node, shapes: Sequence[Shape], settings: Sequence[Any]) 
 
 def _einsum_axes(node: ir.Node, ranks: Sequence[int]) -> dict[int, list[int]]:
     terms, arrow, kept = node.attributes.get_string("equation", "").replace(" ", "").partition("->")
-    summed = {label for label in terms if label.isalpha() and (label not in kept if arrow else terms.count(label) > 1)}
+    summed = {
+        label
+        for label in terms
+        if label.isalpha() and (label not in kept if arrow else terms.count(label) > 1)
+    }
     found = {}
     for index, (term, rank) in enumerate(zip(terms.split(","), ranks, strict=False)):
         labels = term.replace("...", "." * max(rank - len(term) + 3, 0))

@@ -160,9 +160,11 @@ def _other_integers(array: np.ndarray, moved: np.ndarray) -> np.ndarray:
     return other
 
 
-def resized(given: Mapping[Key, np.ndarray], axes: Mapping[Key, Mapping[int, range]]) -> Iterator[dict[Key, Any]]:
-    """`axes` has the sizes that each dynamic axis may have. Axes of equal size stay equal. Smaller comes first:
-    it is cheaper, and within any position table."""
+def resized(
+    given: Mapping[Key, np.ndarray], axes: Mapping[Key, Mapping[int, range]]
+) -> Iterator[dict[Key, Any]]:
+    """`axes` has the sizes that each dynamic axis may have. Axes of equal size stay equal. Smaller comes
+    first: it is cheaper, and within any position table."""
     largest_integers = [int(x.max()) for x in given.values() if x.dtype.kind in "iu" and x.size]
 
     def step(size: int, *, far: bool) -> int:

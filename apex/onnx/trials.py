@@ -16,7 +16,7 @@ from apex.onnx.streams import Stream
 
 
 class Trials:
-    """Errors and limits are shares of the tolerance. Cases are known by their numbers, and a stream is the last."""
+    """Errors and limits are shares of the tolerance. Cases are numbered, and a stream is the last."""
 
     def __init__(
         self,
@@ -44,7 +44,7 @@ class Trials:
         return not self.needs_headroom or projected(results) <= 1
 
     def hardest(self, choice: Choice) -> tuple[int, float]:
-        """A case, and how many times the error of all cases its own is. That is 1 unless they count together."""
+        """A case, and its error over that of all cases. That is 1 unless they count together."""
         is_pooled = any(criterion.measure.root for criterion in self._calibration.judge.criteria)
         overall = worst_share(self.results(choice, math.inf if is_pooled else 0))
         shares = {number: worst_share([errors]) for number, errors in self._results[choice].items()}
@@ -64,7 +64,9 @@ class Trials:
                     return judge.errors_of_stream(case.replay(run))
                 return self._behind_rankings(choice, judge.errors(run(case.feeds), case))
             except RunError:
-                return judge.errors({}, case.checkpoints[max(case.checkpoints)] if isinstance(case, Stream) else case)
+                return judge.errors(
+                    {}, case.checkpoints[max(case.checkpoints)] if isinstance(case, Stream) else case
+                )
 
         run: Run
         with self.runtime.open(model, judge.watched) as run:
@@ -83,7 +85,9 @@ class Trials:
         return found
 
     def _hardness(self, number: int) -> float:
-        return max((worst_share([trial[number]]) for trial in self._results.values() if number in trial), default=0)
+        return max(
+            (worst_share([trial[number]]) for trial in self._results.values() if number in trial), default=0
+        )
 
     def _is_past(self, results: Collection[Errors], limit: float) -> bool:
         """One odd case may pass the limit if all others are far below it; `projected` gives it headroom."""
@@ -91,14 +95,21 @@ class Trials:
         is_odd = len(self._cases) >= ENOUGH_CASES and second <= limit / 2
         # Where all inputs count together, those that are still to come may make up for the first.
         slack = 1 if len(results) == len(self._cases) else 2
-        return worst > (max(limit, 1) if is_odd else limit) or worst_share(results, pooled_only=True) > slack * limit
+        return (
+            worst > (max(limit, 1) if is_odd else limit)
+            or worst_share(results, pooled_only=True) > slack * limit
+        )
 
     def _behind_rankings(self, choice: Choice, errors: Errors) -> Errors:
         """Adds the float outputs of an emulated run in which the rankings choose as the fp32 graph's did."""
         case = errors.case
-        floats = [c for c in errors.reordered if getattr((case.expected or {})[c.key], "dtype", None) == "float32"]
+        floats = [
+            c for c in errors.reordered if getattr((case.expected or {})[c.key], "dtype", None) == "float32"
+        ]
         if floats:
             with contextlib.suppress(RunError):
-                actual = self._calibration.emulator.runner(self.writer.write(choice), picks=case.picks)(case.feeds)
+                actual = self._calibration.emulator.runner(self.writer.write(choice), picks=case.picks)(
+                    case.feeds
+                )
                 errors.scores |= {criterion: criterion.scores(case, actual) for criterion in floats}
         return errors

@@ -23,7 +23,8 @@ from L0.run_onnx.models import (
 )
 
 from apex import amp
-from apex.onnx import VerificationError, providers
+from apex.onnx import VerificationError
+from apex.onnx.runtimes import providers
 
 pytestmark = pytest.mark.skipif("VK_DRIVER_FILES" not in os.environ, reason="needs `make test-webgpu`")
 

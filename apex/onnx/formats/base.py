@@ -37,12 +37,14 @@ class Notes(NamedTuple):
 class Writer(Protocol):
     """Writes one model in one format."""
 
-    # The fallbacks, mildest first, each with its units in the graph's order. A unit of a later one takes effect
-    # whatever becomes of the earlier ones.
-    ladder: Sequence[Sequence[Unit]]
+    # The fallbacks, mildest first, each with its units in the graph's order. A unit of a later one takes
+    # effect whatever becomes of the earlier ones.
+    @property
+    def ladder(self) -> Sequence[Sequence[Unit]]: ...
 
-    # The units ahead of neurons that fire rarely and hugely. An input that only just fires one magnifies their errors.
-    before_spikes: Choice
+    # The units ahead of neurons that fire rarely and hugely. Those magnify their errors.
+    @property
+    def before_spikes(self) -> Choice: ...
 
     def write(self, choice: Choice) -> ir.Model:
         """A new model. It may hold nodes that no output needs."""

@@ -53,7 +53,9 @@ def _results(node: ir.Node, build: Builder, random: np.random.Generator) -> list
 
     uniform = random.random(_TABLE_SIZE)
     if op.startswith("RandomNormal"):
-        result = drawn(random.normal(get.get_float("mean", 0.0), abs(get.get_float("scale", 1.0)), _TABLE_SIZE))
+        result = drawn(
+            random.normal(get.get_float("mean", 0.0), abs(get.get_float("scale", 1.0)), _TABLE_SIZE)
+        )
     elif op.startswith("RandomUniform"):
         result = drawn(get.get_float("low", 0.0) * (1 - uniform) + get.get_float("high", 1.0) * uniform)
     elif op == "Bernoulli":
@@ -61,7 +63,12 @@ def _results(node: ir.Node, build: Builder, random: np.random.Generator) -> list
     elif op == "Multinomial":  # the best logit after Gumbel noise
         count = build.setting([get.get_int("sample_size", 1)])
         noise = drawn(random.gumbel(size=_TABLE_SIZE), build("Concat", shape, count, axis=0))
-        result = build("ArgMax", build("Add", build("Unsqueeze", as_float(inputs[0]), axes=[2]), noise), axis=1, keepdims=0)
+        result = build(
+            "ArgMax",
+            build("Add", build("Unsqueeze", as_float(inputs[0]), axes=[2]), noise),
+            axis=1,
+            keepdims=0,
+        )
         dtype = get.get_int("dtype", ir.DataType.INT32)
     else:  # Dropout
         ratio = build.setting(0.5, np.float32) if node.inputs[1] is None else as_float(inputs[1])

@@ -34,7 +34,7 @@ from apex.onnx.passes.draws import fix_draws
 from apex.onnx.passes.widen import widened_attribute
 from apex.onnx.runtimes.sessions import Run, cast, plain_session, widened
 
-Observer = Callable[[ir.Node, Sequence[Any], Sequence[Any]], None]
+Observer = Callable[[ir.Node, Sequence[Any], Sequence[Any]], object]
 Kernel = Callable[[Arrays], Sequence[Any]]
 Scope = ChainMap[ir.Value, Any]
 
@@ -281,7 +281,9 @@ def _one_node_graph(node: ir.Node, feeds: Arrays) -> onnx.GraphProto:
     outputs = [f"y{index}" if value.name else "" for index, value in enumerate(node.outputs)]
     seed = node.name if ops.is_random(node) else None
     nodes = [make_node(node.op_type, inputs, outputs, seed, domain=node.domain)]
-    nodes[0].attribute.extend(ir.serde.serialize_attribute(widened_attribute(attr)) for attr in node.attributes.values())
+    nodes[0].attribute.extend(
+        ir.serde.serialize_attribute(widened_attribute(attr)) for attr in node.attributes.values()
+    )
     rounds = op_of(node) == "Cast" or op_of(node) not in ops.MOVES
     for index, value in enumerate(node.outputs):
         if rounds and value.name and isinstance(value.type, ir.TensorType) and value.dtype in HALF_TYPES:

@@ -61,7 +61,9 @@ class Provider:
             onnxruntime.preload_dlls()  # the libraries that pip has installed are on no search path
         plugin = _plugins().get(self._short) if self._short != "cpu" else None
         names = [*onnxruntime.get_all_providers(), *onnxruntime.get_available_providers()]
-        known = {_shortened(full): full for full in names} | ({self._short: plugin.get_ep_name()} if plugin else {})
+        known = {_shortened(full): full for full in names} | (
+            {self._short: plugin.get_ep_name()} if plugin else {}
+        )
         if self._short not in known:
             listed = ", ".join(sorted({*known, *_plugins()}))
             raise ValueError(f"There is no provider {name!r}. onnxruntime knows {listed}.")
@@ -69,7 +71,7 @@ class Provider:
         self._devices = self._devices_of(plugin) if plugin else []
         if not self._devices and self.name not in onnxruntime.get_available_providers():
             raise self._missing("is not available")
-        # While a session lives, a GPU's provider keeps the kernels that it has compiled. This one maps no file.
+        # While a session lives, a GPU's provider keeps its compiled kernels. This one maps no file.
         self._first = self._start() if self.name != CPU or settings else None
 
     def can_run(self, model: ir.Model, cases: Sequence[Case]) -> bool:
@@ -150,7 +152,9 @@ class Provider:
             options.add_provider_for_devices(self._devices[:1], self._settings)
         # TensorRT leaves what it lacks to CUDA.
         chain = [(self.name, self._settings), *([(_CUDA, {})] if self._short == "tensorrt" else [])]
-        return onnxruntime.InferenceSession(model, options, None if self._devices else chain, enable_fallback=0)
+        return onnxruntime.InferenceSession(
+            model, options, None if self._devices else chain, enable_fallback=0
+        )
 
     def _traced(self, path: Path, feeds: Arrays) -> Placement:
         """Before onnxruntime 1.24, only the profile of a run says where the nodes are."""
@@ -161,8 +165,13 @@ class Provider:
             return json.loads(Path(session.end_profiling()).read_bytes())
 
         with tempfile.TemporaryDirectory(dir=self._folder) as folder:
-            found = [event for event in _attempt(lambda: events(folder)) if "provider" in event.get("args", ())]
-        return [(e["args"]["provider"], e["name"].removesuffix("_kernel_time"), e["args"]["op_name"]) for e in found]
+            found = [
+                event for event in _attempt(lambda: events(folder)) if "provider" in event.get("args", ())
+            ]
+        return [
+            (e["args"]["provider"], e["name"].removesuffix("_kernel_time"), e["args"]["op_name"])
+            for e in found
+        ]
 
     def _require_on_device(self, placed: Placement, model: ir.Model) -> None:
         computing = (node for node in model.graph if node.op_type != "Cast")
@@ -187,11 +196,13 @@ def _shortened(name: str) -> str:
 
 def _plugins() -> dict[str, Any]:
     """The installed plugins' modules, by their own names and by their providers', which may differ."""
-    found = {}
+    found: dict[str, Any] = {}
     for name in (module.name for module in pkgutil.iter_modules() if module.name.startswith(_PLUGIN)):
         with contextlib.suppress(AttributeError, ImportError):
             plugin = importlib.import_module(name)
-            found |= dict.fromkeys(map(_shortened, (name.removeprefix(_PLUGIN), plugin.get_ep_name())), plugin)
+            found |= dict.fromkeys(
+                map(_shortened, (name.removeprefix(_PLUGIN), plugin.get_ep_name())), plugin
+            )
     return found
 
 

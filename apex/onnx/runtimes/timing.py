@@ -1,4 +1,4 @@
-"""How fast files run on a provider. Nothing is chosen by it, since a clock never gives the same result twice."""
+"""How fast files run on a provider. Nothing is chosen by it, since no timing can be repeated exactly."""
 
 import contextlib
 import statistics
@@ -18,7 +18,9 @@ def seconds_in_turns(provider: Provider, paths: Sequence[Path], feeds: Arrays) -
     times: list[list[float]] = [[] for _ in paths]
     with contextlib.suppress(ProviderError), contextlib.ExitStack() as sessions:
         runs = [sessions.enter_context(provider.open_file(path)) for path in paths]
-        while len(times[0]) < 2 or (len(times[0]) <= _MOST_ROUNDS and sum(sum(own[1:]) for own in times) < _SECONDS):
+        while len(times[0]) < 2 or (
+            len(times[0]) <= _MOST_ROUNDS and sum(sum(own[1:]) for own in times) < _SECONDS
+        ):
             for run, own in zip(runs, times, strict=True):
                 start = time.perf_counter()
                 run(feeds)

@@ -49,7 +49,7 @@ def test_an_export_between_forward_and_backward_changes_nothing(path, device, le
     def export(model):
         reference.load_state_dict(model.state_dict())
         report = export_onnx(model, example, path, dynamo=dynamo)
-        assert report.precision == ("bf16" if level == "O5" else "fp16") and report.half_product_share == 1
+        assert report.precision == "fp16" and report.half_product_share == 1
 
     interrupted = train(level, device, export)
     amp.reset()
@@ -65,7 +65,7 @@ def test_a_16_bit_model_gets_fp32_inputs_and_outputs(path, dtype, form):
     model = mlp().to(dtype)
     given = torch.jit.script(model) if form == "scripted" else model
     report = export_onnx(given, torch.randn(2, 64).to(dtype), path, dynamo=form == "dynamo")
-    assert report.precision == ("fp16" if dtype == torch.float16 else "bf16")
+    assert report.precision == "fp16"
     assert {parameter.dtype for parameter in given.parameters()} == {dtype}
     assert_matches(path, model.float(), torch.randn(2, 64), tolerance=2e-2, runners=[run_reference])
 

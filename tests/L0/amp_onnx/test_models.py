@@ -172,8 +172,9 @@ class ScriptedBranches(Branches):
 
 def test_subgraphs_are_converted_and_a_branch_never_taken_stays_fp32(path, dynamo):
     model = Branches() if dynamo else torch.jit.script(ScriptedBranches())
-    report = export_onnx(model, torch.randn(3, 32), path)
-    assert report.verified and (report.half_products, report.products) == (2, 3)
+    with pytest.warns(UserWarning, match="no sample takes a branch"):
+        report = export_onnx(model, torch.randn(3, 32), path)
+    assert not report.verified and (report.half_products, report.products) == (2, 3)
     assert report.kept_fp32["loud"] == "no sample reaches it"
     assert {stored(path)[name].data_type for name in model.state_dict()} == {FP16}
     assert_matches(path, model, torch.randn(3, 32))

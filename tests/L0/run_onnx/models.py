@@ -1,8 +1,12 @@
 """Small ONNX files from text, judged with none of apex's code. Each test works in a folder of its own."""
 
+import os
+from pathlib import Path
+
 import numpy as np
 import onnx
 import onnxruntime
+import pytest
 from L0.amp_onnx.checks import typed_graph
 from onnx.reference import ReferenceEvaluator
 
@@ -86,3 +90,25 @@ def types_of(op):
         onnx.TensorProto.DataType.Name(types[node.output[0]]) for node in graph.node if node.op_type == op
     )
     return [name.lower() for name in names]
+
+
+def cancelling(columns):
+    """Exact in 16 bits, and blind to an offset in its input, which 16-bit activations are not."""
+    matrix = np.round(normal(64, columns) * 64) / 64
+    matrix[0] -= matrix.sum(0)
+    return matrix
+
+
+def refused(words, kind=ValueError, **options):
+    Path(RESULT).write_bytes(b"earlier")
+    before = set(os.listdir())
+    with pytest.raises(kind, match=words) as caught:
+        convert(SOURCE, RESULT, **options)
+    assert Path(RESULT).read_bytes() == b"earlier" and set(os.listdir()) == before
+    assert "\n" not in str(caught.value)
+
+
+def stored_types(path=RESULT):
+    return {
+        t.name: onnx.TensorProto.DataType.Name(t.data_type).lower() for t in onnx.load(path).graph.initializer
+    }

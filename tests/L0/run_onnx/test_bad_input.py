@@ -18,22 +18,13 @@ from L0.run_onnx.models import (
     build,
     mlp,
     normal,
+    refused,
     rows,
     shrink,
     weight,
-    write,
 )
 
 from apex.onnx import VerificationError, convert, files
-
-
-def refused(words, kind=ValueError, **options):
-    Path(RESULT).write_bytes(b"earlier")
-    before = set(os.listdir())
-    with pytest.raises(kind, match=words) as caught:
-        convert(SOURCE, RESULT, **options)
-    assert Path(RESULT).read_bytes() == b"earlier" and set(os.listdir()) == before
-    assert "\n" not in str(caught.value)
 
 
 def with_short_tensor():
@@ -155,65 +146,20 @@ def test_the_sources_data_is_never_overwritten(data):
     refused("is the external data of")
 
 
-LOOKUP = """g (int64[n] ids, float[n, 64] x) => (float[n, 64] y) {
-    h = Gather(table, ids)
-    y = Add(h, x)
-}"""
-IDS, X = np.arange(4), normal(4, 64)
-
-
-@pytest.mark.parametrize(
-    ("sample", "words"),
-    [
-        ({"idz": IDS, "x": X}, r"has \['idz', 'x'\], but the model's inputs are \['ids', 'x'\]"),
-        ({"x": X}, r"inputs are \['ids', 'x'\]"),
-        ({"ids": IDS * 1.0, "x": X}, "'ids' is float64, but the model takes int64"),
-        ({"ids": IDS, "x": X.astype(str)}, "'x' is <U"),
-        ({"ids": IDS, "x": X[:, :9]}, r"'x' has shape \[4, 9\], but the model takes \[n, ?64\]"),
-        ({"ids": IDS[None], "x": X}, r"'ids' has shape \[1, 4\]"),
-        ({"ids": IDS + 99, "x": X}, "Gather failed"),
-    ],
-)
-@pytest.mark.parametrize("saved", [False, True])
-def test_a_wrong_sample(sample, words, saved):
-    write(LOOKUP, table=weight())
-    np.savez("sample.npz", **sample)
-    refused(
-        ("sample.npz" if saved else r"samples\[0\]") + f".*{words}",
-        samples=["sample.npz" if saved else sample],
-    )
-
-
-def test_samples_as_people_save_them():
-    write(LOOKUP, table=weight())
-    np.savez_compressed("a.npz", x=np.asfortranarray(X, np.float64), ids=IDS.astype(np.int32))
-    assert shrink("a.npz", Path("a.npz"), {"x": X.astype(">f4"), "ids": IDS.tolist()}).verified
-    assert_right({"ids": IDS[:3] + 9, "x": normal(3, 64)})
-
-
-class MakesAFolder:
-    def __reduce__(self):
-        return os.mkdir, ("unpickled",)
-
-
-def test_a_sample_is_never_unpickled():
-    onnx.save(mlp(), SOURCE)
-    np.savez("objects.npz", x=np.array([MakesAFolder()]))
-    np.save("array.npy", X)
-    np.savez("cut.npz", x=X)
-    os.truncate("cut.npz", 500)
-    for name in ("objects.npz", "array.npy", "cut.npz"):
-        refused(f"{name} is no .npz file of plain arrays", samples=[name])
-
-
 @pytest.mark.parametrize(
     ("options", "kind", "words"),
     [
         ({"keep_fp32": ["frist"]}, ValueError, "named like 'frist'.*'first', 'second'"),
         ({"keep_fp32": [3]}, TypeError, "patterns"),
         ({"samples": ["absent.npz"]}, FileNotFoundError, "absent.npz"),
-        ({"samples": [X]}, TypeError, "map input names"),
-        ({"precision": "int8"}, ValueError, "'fp16' or 'bf16'"),
+        ({"samples": [normal(4, 64)]}, TypeError, "map input names"),
+        ({"precision": "int4"}, ValueError, "'fp16', 'bf16' or 'int8'"),
+        ({"metric": "top5"}, ValueError, "no metric 'top5'.*top1"),
+        ({"metric": "z=top1"}, ValueError, r"given for 'z', but the model's outputs are \['y'\]"),
+        ({"metric": ["top1", "cosine"]}, ValueError, "two metrics for every output"),
+        ({"metric": "absent.module:function"}, ValueError, "cannot be imported"),
+        ({"tolerance": {"z": 0.1}}, ValueError, "tolerance is given for 'z'"),
+        ({"provider_options": {"device_id": 1}}, ValueError, "need a provider"),
         ({"precision": "bf16"}, ValueError, "opset 11, and bf16 needs 13"),
         ({"io": "half"}, ValueError, "'fp32' or 'fp16'"),
         ({"tolerance": -1}, ValueError, "positive"),

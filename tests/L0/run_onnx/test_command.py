@@ -43,7 +43,7 @@ def test_it_converts_and_reports_without_torch():
 
 
 def test_what_cannot_be_checked_is_a_warning():
-    write(MLP.replace("Relu", "RandomNormalLike"), a=weight(), b=weight())
+    write(MLP.replace("Relu", "example.Twice"), domains=', "example": 1', a=weight(), b=weight())
     done = command()
     assert (
         done.returncode == 0

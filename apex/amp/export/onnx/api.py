@@ -20,7 +20,9 @@ from apex.onnx.report import Report
 Selector = torch.nn.Module | type[torch.nn.Module] | str
 
 _PRECISIONS = ("fp16", "bf16", "fp32", "int8")
-_LARGEST_DEFAULT = 0.65  # of fp32's size. A larger fp16 file of a bf16 model has weights that only bf16 holds.
+_LARGEST_DEFAULT = (
+    0.65  # of fp32's size. A larger fp16 file of a bf16 model has weights that only bf16 holds.
+)
 _BF16_CONV_OPSET = 22
 
 

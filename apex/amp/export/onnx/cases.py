@@ -77,7 +77,9 @@ class Export:
                         results = run_eagerly(self._model, call, made_up=True)
                     except Exception:  # any refusal only means that this guess was no valid input
                         continue
-                    case = dataclasses.replace(self._case(made_up_label(call.tensors), call, results), is_real=False)
+                    case = dataclasses.replace(
+                        self._case(made_up_label(call.tensors), call, results), is_real=False
+                    )
                     if has_nan(case.expected or {}) and not has_nan(self.cases[0].expected or {}):
                         continue
                     if self._needs_second_size and sized is given:

@@ -49,7 +49,7 @@ def _is_schedule(table: ir.Value) -> bool:
 
 
 def keep_states(evidence: Evidence, found: Findings) -> None:
-    """What carries a state from one step to the next, with its gates. 16 bits lose a small step on a large state."""
+    """What carries a state onward, with its gates. 16 bits lose a small step on a large state."""
     graph = evidence.graph
     edges = {name_of(value): value for value in (*graph.inputs, *graph.outputs)}
 
@@ -64,12 +64,17 @@ def keep_states(evidence: Evidence, found: Findings) -> None:
             found.keep([*steps, *filter(is_elementwise, gates)], Reason(Cause.FRAGILE, "carries a state"))
             found.states |= {state.input, state.output}
             for name in {name_of(value) for node in steps for value in inputs_of(node)} - found.literals:
-                if is_float32(value := graph.initializers.get(name)) and value and size_of(value) <= _SCHEDULE_SIZE and all(map(is_elementwise, value.consumers())):
+                if (
+                    is_float32(value := graph.initializers.get(name))
+                    and value
+                    and size_of(value) <= _SCHEDULE_SIZE
+                    and all(map(is_elementwise, value.consumers()))
+                ):
                     found.constants.setdefault(name, "acts on a state at every step")
 
 
 def keep_heads(evidence: Evidence, found: Findings) -> None:
-    """The layer that gives large logits, from its norm on. Their differences are small beside their offset."""
+    """The layer that gives large logits, from its norm on. Their offset dwarfs their differences."""
 
     def through(node: ir.Node) -> bool:
         return not is_norm(node) and op_of(node) not in ops.PRODUCTS | ops.SHAPE_READERS
@@ -79,13 +84,19 @@ def keep_heads(evidence: Evidence, found: Findings) -> None:
         head = last_makers(output)
         head = head.union(*(last_makers(inputs_of(node)[0]) for node in head if op_of(node) in ops.SOFTMAXES))
         products = [node for node in head if op_of(node) in ops.PRODUCTS]
-        peak = max((evidence.peak(v) for node in head for v in node.outputs if evidence.peak(v) < 1e3), default=0)
+        peak = max(
+            (evidence.peak(v) for node in head for v in node.outputs if evidence.peak(v) < 1e3), default=0
+        )
         if products and peak * evidence.eps > _COARSE:
             before = upstream((inputs_of(node)[0] for node in products), through)
             reason = Reason(Cause.FRAGILE, f"gives logits as large as {peak:.3g}", peak)
             found.keep(head.union(n for n in before if op_of(n) not in ops.PRODUCTS), reason)
             for value in (value for node in head for value in inputs_of(node) if is_float32(value)):
-                if value.is_initializer() and _is_vector(value) and evidence.bounds[value].size * evidence.eps > _COARSE / 4:
+                if (
+                    value.is_initializer()
+                    and _is_vector(value)
+                    and evidence.bounds[value].size * evidence.eps > _COARSE / 4
+                ):
                     found.constants.setdefault(name_of(value), "holds the offset of logits")
 
 

@@ -37,7 +37,9 @@ class Findings:
         """Each node keeps the most telling of its reasons."""
         for node in nodes:
             if any(map(is_float32, (*node.inputs, *node.outputs))):
-                self.nodes[name_of(node)] = min(self.nodes.get(name_of(node), reason), reason, key=lambda r: r.cause)
+                self.nodes[name_of(node)] = min(
+                    self.nodes.get(name_of(node), reason), reason, key=lambda r: r.cause
+                )
 
 
 class Evidence:
@@ -47,7 +49,11 @@ class Evidence:
         self.nodes = list(self.graph.all_nodes())
         self.peaks = dict(self.ranges.peaks)  # a mask whose fill is raised is taken out of these
         limits = ml_dtypes.finfo(dtype.numpy())
-        self.largest, self.smallest, self.eps = float(limits.max), float(limits.smallest_normal), float(limits.eps)
+        self.largest, self.smallest, self.eps = (
+            float(limits.max),
+            float(limits.smallest_normal),
+            float(limits.eps),
+        )
         self.least = float(limits.smallest_subnormal)
         self.last_whole = 2 / self.eps  # the type holds every whole number up to this
 

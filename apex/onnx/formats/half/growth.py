@@ -37,19 +37,26 @@ _READ_SETTINGS = {"AffineGrid", "CenterCropPad", "GridSample", "Resize", "RoiAli
 
 def keep_sums(evidence: Evidence, found: Findings, in_safe_norm: Collection[ir.Node]) -> None:
     """A runtime may add up in the type of the input, as WebGPU does, even inside a mean or a softmax."""
-    ranges, totals = evidence.ranges, []
+    ranges = evidence.ranges
+    totals: list[ir.Value] = []
     for node in evidence.nodes:
         op, name = op_of(node), name_of(node)
         if not (ranges.lengths.get(name) and is_float32(node.outputs[0])) or op == "Cast":
             continue
         length, total = max(ranges.lengths[name]), ranges.sums[name]
         is_mean = op in ops.MEANS | ops.MEANS_OF_SQUARES and node not in in_safe_norm
-        if total * (HEADROOM if is_mean else 1) > evidence.largest >= evidence.peak(node.outputs[0]) * HEADROOM:
+        if (
+            total * (HEADROOM if is_mean else 1)
+            > evidence.largest
+            >= evidence.peak(node.outputs[0]) * HEADROOM
+        ):
             found.keep([node], Reason(Cause.RANGE, f"a sum inside it may reach {total:.3g}", total))
         is_attention = ops.is_attention(node) or (op == "Softmax" and _feeds_a_product(node))
         weights = _averaging_weights(node, evidence)
         is_attention |= weights is not None and _is_from_softmax(weights)
-        if length > (_LONG_MEAN if is_mean else _LONG_ROW if is_attention or op in ops.SOFTMAXES else math.inf):
+        if length > (
+            _LONG_MEAN if is_mean else _LONG_ROW if is_attention or op in ops.SOFTMAXES else math.inf
+        ):
             found.keep([node], Reason(Cause.FRAGILE, f"the terms of its sum number {length:g}", length))
         if not is_attention and op not in ops.NORMS - ops.MEANS_OF_SQUARES and _is_dynamic(node, evidence):
             found.keep([node], _DYNAMIC)
@@ -64,10 +71,16 @@ def keep_sums(evidence: Evidence, found: Findings, in_safe_norm: Collection[ir.N
 
 def keep_counts(evidence: Evidence, found: Findings, sizes: Collection[ir.Node]) -> None:
     """Positions, lengths and class numbers. `sizes` are the nodes that compute from shapes alone."""
-    counts = [v for v in initializers_of(evidence.source.model) if found.constants.get(name_of(v)) == WHOLE_CONSTANT]
+    counts = [
+        v for v in initializers_of(evidence.source.model) if found.constants.get(name_of(v)) == WHOLE_CONSTANT
+    ]
     for node in evidence.nodes:
         result = node.outputs[0]
-        if is_float32(result) and node.name not in found.followers and _makes_counts(node, evidence, node in sizes):
+        if (
+            is_float32(result)
+            and node.name not in found.followers
+            and _makes_counts(node, evidence, node in sizes)
+        ):
             counts += [result] if evidence.bounds[result].size > evidence.last_whole else []
     cases, others = evidence.calibration.cases, []
     for value in filter(is_float32, evidence.graph.inputs):
@@ -79,7 +92,9 @@ def keep_counts(evidence: Evidence, found: Findings, sizes: Collection[ir.Node])
     _keep_derived(counts, _WHOLE, evidence, found)
     # Such as the samples of a sound: once they are scaled, they are numbers like any others.
     sketches = evidence.ranges.sketches
-    whole = spread(evidence.graph, others, lambda node, _: is_whole(sketches.get(name_of(node), np.array(0.5))))
+    whole = spread(
+        evidence.graph, others, lambda node, _: is_whole(sketches.get(name_of(node), np.array(0.5)))
+    )
     _keep_readers(whole, _WHOLE, evidence, found)
 
 
@@ -87,12 +102,19 @@ def _makes_counts(node: ir.Node, evidence: Evidence, is_size: bool) -> bool:
     op, peak = op_of(node), evidence.peak(node.outputs[0])
     if op in ops.STEPS:
         return peak * HEADROOM > evidence.last_whole
-    if op != "Cast" or not ((source := inputs_of(node)[0]).dtype and source.dtype and source.dtype.is_integer()):
+    if op != "Cast" or not (
+        (source := inputs_of(node)[0]).dtype and source.dtype and source.dtype.is_integer()
+    ):
         return op == "Range"
     if is_size:
         return peak > evidence.last_whole or _is_dynamic(node, evidence)
-    makers = upstream([source], lambda maker: op_of(maker) not in ops.SHAPE_READERS and not is_float32(maker.outputs[0]))
-    is_counted = any(op_of(maker) in ("ArgMax", "ArgMin", "CumSum", "NonZero", "Range", "ReduceSum", "TopK") for maker in makers)
+    makers = upstream(
+        [source], lambda maker: op_of(maker) not in ops.SHAPE_READERS and not is_float32(maker.outputs[0])
+    )
+    is_counted = any(
+        op_of(maker) in ("ArgMax", "ArgMin", "CumSum", "NonZero", "Range", "ReduceSum", "TopK")
+        for maker in makers
+    )
     is_mask = peak == 1 and evidence.ranges.sketches[name_of(node)].size > 1 and not is_counted
     return not is_mask and not any(map(ops.is_quantized, makers))
 
@@ -102,7 +124,7 @@ def _is_dynamic(node: ir.Node, evidence: Evidence) -> bool:
 
 
 def _averaging_weights(node: ir.Node, evidence: Evidence) -> ir.Value | None:
-    """The operand of a product that shares out a whole, so that the result is a mean however long the sum is."""
+    """The operand whose weights sum to one, so that the product is a mean however long the sum is."""
     for index, value in enumerate(inputs_of(node)):
         least, most = evidence.ranges.shares.get((name_of(node), index), (0.0, math.inf))
         is_shown = least > 0.99 and max(evidence.ranges.lengths[name_of(node)]) > 1

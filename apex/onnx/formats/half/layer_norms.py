@@ -14,7 +14,7 @@ _LOUD = 1e-5  # a variance that dwarfs the raised epsilon
 
 
 def is_safe(chain: list[ir.Node], evidence: Evidence) -> bool:
-    """Its squares fit. An epsilon that 16 bits cannot hold is raised, so then the input must never be quiet."""
+    """Its squares fit. An epsilon that does not fit is raised, so then the input must never be quiet."""
     square, mean, guard = chain[2:5]
     epsilon = min((float(x.min()) for v in guard.inputs if (x := small_constant(v)) is not None), default=0.0)
     total = evidence.ranges.sums[name_of(mean)]
@@ -48,7 +48,7 @@ def _is_loud_table(value: ir.Value) -> bool:
 
 
 def keep_whole(chains: list[list[ir.Node]], found: Findings) -> None:
-    """onnxruntime would fuse a Cast inside or right before a norm into a mix of types that WebGPU cannot run."""
+    """onnxruntime fuses a Cast in or right before a norm into a mix of types that WebGPU cannot run."""
     for chain in chains:
         if reason := next(filter(None, (found.nodes.get(name_of(node)) for node in chain)), None):
             residual = [node for node in chain[0].predecessors() if op_of(node) == "Add"]

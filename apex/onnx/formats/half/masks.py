@@ -1,4 +1,4 @@
-"""If every fill such as finfo.min only ever hides scores from a softmax, a milder one that fits does as well."""
+"""Where a fill such as finfo.min only hides scores from a softmax, a milder one that fits does as well."""
 
 import onnx_ir as ir
 

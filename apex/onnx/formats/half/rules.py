@@ -43,9 +43,16 @@ def apply_rules(evidence: Evidence) -> Findings:
             found.keep([node], reason)
         if op_of(node) not in ops.MOVES and node not in sizes:
             fragile = () if node in in_safe_norm else _fragile(node)
-            for reason in (*_out_of_range(node, evidence), *_unproven(node, evidence), *_unsupported(node, evidence), *fragile):
+            for reason in (
+                *_out_of_range(node, evidence),
+                *_unproven(node, evidence),
+                *_unsupported(node, evidence),
+                *fragile,
+            ):
                 found.keep([node], reason)
-    found.spikes = [n for n in nodes if evidence.ranges.risks[name_of(n)] * _SPIKE_HEADROOM > evidence.largest]
+    found.spikes = [
+        n for n in nodes if evidence.ranges.risks[name_of(n)] * _SPIKE_HEADROOM > evidence.largest
+    ]
     layer_norms.keep_whole(norms, found)
     return found
 
@@ -94,7 +101,9 @@ def _asked_or_constant(node: ir.Node, evidence: Evidence, found: Findings) -> It
         yield Reason(Cause.REQUESTED, source.kept[name_of(node)])
     for value in (*filter(ir.Value.is_initializer, inputs_of(node)), *node.outputs):
         if why := found.constants.get(name_of(value)):
-            yield Reason(Cause.CONSTANT, f"{'a weight' if value.name in source.weights else 'a constant'} {why}")
+            yield Reason(
+                Cause.CONSTANT, f"{'a weight' if value.name in source.weights else 'a constant'} {why}"
+            )
 
 
 def _out_of_range(node: ir.Node, evidence: Evidence) -> Iterator[Reason]:
@@ -120,7 +129,10 @@ def _unproven(node: ir.Node, evidence: Evidence) -> Iterator[Reason]:
         sizes = [evidence.bounds[value].size for value in (*node.inputs, *node.outputs) if is_float32(value)]
         size, op = max(sizes, default=0.0), op_of(node)
         if op in ops.MEANS or op in ops.SOFTMAXES:  # the sum inside
-            size = max(size, (size if op in ops.MEANS else 1) * max(evidence.ranges.lengths[name_of(node)], default=1))
+            size = max(
+                size,
+                (size if op in ops.MEANS else 1) * max(evidence.ranges.lengths[name_of(node)], default=1),
+            )
         if size * (size if op in ops.NORMS or ops.is_attention(node) else 1) > evidence.largest:
             yield _UNBOUNDED
     if node.name not in evidence.ranges.reached:

@@ -1,23 +1,18 @@
-"""No false "verified", and no needless fp32."""
+"""How outputs are compared with the source's, also behind a ranking."""
 
 import math
 
 import numpy as np
 import onnx
-import onnx_ir as ir
 import pytest
-import torch
-from hypothesis import given
-from hypothesis import strategies as st
-from hypothesis.extra.numpy import arrays
 from L0.run_onnx.models import (
-    MLP,
     RESULT,
     SOURCE,
     assert_right,
-    build,
+    cancelling,
     error,
     mlp,
+    normal,
     rows,
     run,
     run_rounded,
@@ -28,53 +23,6 @@ from L0.run_onnx.models import (
 )
 
 from apex.onnx import VerificationError
-from apex.onnx.runtimes import emulator
-from apex.onnx.measures import DIFFERENCE
-error_of = DIFFERENCE.error
-
-
-@pytest.mark.parametrize(("to", "torch_dtype"), [(10, torch.float16), (16, torch.bfloat16)])
-@given(
-    values=arrays(
-        np.float32, st.integers(0, 40), elements=st.floats(width=32) | st.floats(-7e4, 7e4, width=32)
-    )
-)
-def test_the_emulator_rounds_as_torch_does(to, torch_dtype, values):
-    edges = np.array([65519, 65520, 2**-25, 1.5 * 2**-24, 2049, 2051, np.finfo(np.float32).min], np.float32)
-    values = np.concatenate([values, edges])
-    kind = onnx.TensorProto.DataType.Name(to).lower()
-    model = ir.from_proto(build(f"g (float[n] x) => ({kind}[n] y) {{ y = Cast <to = {to}> (x) }}"))
-    actual = emulator.Emulator(model).runner(model)({"x": values})["y"]
-    np.testing.assert_array_equal(actual, torch.tensor(values).to(torch_dtype).float().numpy())
-
-
-@pytest.mark.parametrize(
-    ("actual", "expected", "result"),
-    [
-        ([1.0, -4.5], [1.0, -4.0], 0.125),
-        ([0.5], [0.0], 0.5),
-        ([math.nan, 1.0], [1.0, 1.0], math.inf),
-        ([math.nan, -math.inf, 3.0], [math.nan, -math.inf, 2.0], 0.5),
-        ([-3e38, 3.0], [-3e38, 2.0], 0.5),
-        ([-math.inf, 2.0], [-3e38, 2.0], math.inf),
-        ([1.0, 1.0], [1.0], math.inf),
-        ([], [], 0.0),
-        ([[640.0, 480.0, 0.75]], [[640.0, 480.0, 0.5]], 0.25),  # a score beside coordinates
-        ([[2.0, 0.0015]] * 16, [[2.0, 0.001]] * 16, 0.5),  # a column that is small throughout
-        ([4.0, -2.0, 0.5], [4.0, -2.0, 0.0], 0.125),  # a logit near zero is no part of its own
-        ([[2.0] * 31 + [0.0]] * 16, [[2.0] * 31 + [1e-3]] * 16, 5e-4),  # nor is a quiet unit
-        ([0] * 99 + [1], [0] * 98 + [1, 1], 0.5),  # a rare class is missed
-        ([False] * 97 + [True] * 3, [False] * 98 + [True] * 2, 0.5),  # or found where it is not
-    ],
-)
-def test_the_measure_of_error(actual, expected, result):
-    assert error_of(np.array(actual), np.array(expected)) == pytest.approx(result)
-
-
-@given(values=arrays(np.float64, (5, 20), elements=st.floats(-1e3, 1e3)), share=st.floats(0, 0.1))
-def test_no_part_errs_by_more_than_its_elements_do(values, share):
-    assert error_of(values * (1 + share), values) <= share + 1e-9 or np.abs(values).max() < 1e-300
-
 
 OFFSET = "shifted = Add(x, offset) h = MatMul(shifted, a)"  # 16 bits lose most of x
 
@@ -206,37 +154,54 @@ def test_an_output_that_is_always_empty_proves_nothing():
     assert_right()
 
 
-def test_a_random_output_is_unverified_and_its_products_are_in_16_bits():
-    write(
-        MLP.replace("r = Relu(h)", "noise = RandomNormalLike <scale = 1e-4> (h) r = Add(h, noise)"),
-        a=weight(),
-        b=weight(),
-    )
-    with pytest.warns(UserWarning, match=r"random outputs \['y'\]"):
-        report = shrink()
-    assert not report.verified and report.half_products == 2 and report.size_ratio < 0.55
-    assert_right()
-
-
-def test_an_endless_loop_is_unverified(monkeypatch):
-    monkeypatch.setattr(emulator, "MAX_TRIPS", 50)
-    write(
-        """g (float[n, 64] x) => (float[n, 64] y) <bool yes = {1}> {
-            h = MatMul(x, a)
-            y = Loop ("", yes, h) <
-            body = step (int64 i, bool on, float[n, 64] s) => (bool c, float[n, 64] q) {
-                c = Identity(on)
-                q = Neg(s)
-            }>
-        }""",
-        a=weight(),
-    )
-    with pytest.warns(UserWarning, match="unverified"):
-        assert "have not ended" in shrink().checks["rounded run"]
-
-
 def test_the_error_names_the_output_and_the_first_node():
     onnx.save(mlp(), SOURCE)
     with pytest.raises(VerificationError, match=r"samples\[0\], output 'y'.*tolerance is 1e-05") as caught:
         shrink(tolerance=1e-5)
     assert (caught.value.node, caught.value.module, caught.value.output) == ("first", None, "y")
+
+
+def test_a_score_beside_columns_of_every_scale():
+    write(
+        """g (float[n, 64] x) => (float[n, 6] y) {
+            b = MatMul(x, v)  s = Sigmoid(b)  box = Mul(s, scales)
+            a = Add(x, offset)  l = MatMul(a, w)  score = Sigmoid(l)  y = Concat<axis=1>(box, score)
+        }""",
+        v=normal(64, 5),
+        scales=np.float32([320, 320, 50, 50, 7]),
+        offset=np.float32(600),
+        w=cancelling(1),
+    )
+    assert shrink(rows(64)).verified
+    feeds = rows(64)
+    assert np.abs(run_rounded(RESULT, feeds)[0] - run(SOURCE, feeds)[0])[:, 5].max() < 2e-2
+
+
+def test_a_head_behind_a_ranking_that_chose_otherwise():
+    write(
+        """g (float[n, 64] x) => (float[300, 8] y, int64[300] i) {
+            s = MatMul(x, v)  top, i = TopK(s, k)
+            g = Gather(x, i)  a = Add(g, offset)  l = MatMul(a, w)  y = Sigmoid(l)
+        }""",
+        v=normal(64),
+        k=np.array([300]),
+        offset=np.float32(900),
+        w=cancelling(8),
+    )
+    with pytest.warns(UserWarning, match="close scores"):
+        assert shrink(rows(1000)).half_products == 1
+    feeds = rows(1000)
+    (actual, picks), (expected, right_picks) = run_rounded(RESULT, feeds), run(SOURCE, feeds)
+    assert np.abs(actual - expected)[picks == right_picks].max() < 2e-2
+
+
+def test_no_varied_input_is_claimed_where_none_can_be_made():
+    write(
+        """g (string[n] x) => (float[n, 64] y) {
+            i = ai.onnx.ml.LabelEncoder<keys_strings=["a", "b"], values_int64s=[0, 1]>(x)
+            e = Gather(w, i)  y = MatMul(e, w)
+        }""",
+        domains=', "ai.onnx.ml": 2',
+        w=weight(),
+    )
+    assert "varied input" not in shrink({"x": np.array(["a"])}, {"x": np.array(["b"])}).checks

@@ -120,3 +120,18 @@ def test_initializers_can_be_kept_as_inputs(path):
     quick_export(model, torch.randn(2, 64), path, keep_initializers_as_inputs=True)
     assert {value.name for value in onnx.load(path).graph.input} == {"input", *model.state_dict()}
     assert error(run_onnxruntime(path, x)[0], model(x)) < 1e-2
+
+
+@pytest.mark.torchvision
+def test_frozen_batch_norms_need_no_casts_of_their_own(path, dynamo):
+    import torchvision
+
+    model = torchvision.models.resnet18(norm_layer=torchvision.ops.FrozenBatchNorm2d).eval()
+    if dynamo:  # the slower exporter
+        model = nn.Sequential(model.conv1, model.bn1, model.layer1[0])
+    for name, buffer in model.named_buffers():
+        buffer.uniform_(*((0.5, 2) if name.endswith(("weight", "var")) else (-0.2, 0.2)))
+    report = export_onnx(model, torch.randn(1, 3, 32, 32), path, dynamo=dynamo)
+    assert report.casts == sum(node.op_type == "Cast" for node in onnx.load(path).graph.node) == 2
+    assert report.half_product_share == 1 and report.size_ratio < 0.52
+    assert_matches(path, model, torch.randn(1, 3, 32, 32), runners=[run_onnxruntime])

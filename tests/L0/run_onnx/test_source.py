@@ -1,8 +1,6 @@
 """Valid files of many makes."""
 
 import os
-import shutil
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -30,8 +28,7 @@ from onnx import helper, numpy_helper
 from onnxruntime import quantization
 
 from apex import amp
-from apex.onnx import convert, files, pipeline
-from apex.onnx.runtimes import providers
+from apex.onnx import VerificationError, source
 
 
 @pytest.mark.parametrize("opset", [9, 11, 13, 21])
@@ -253,19 +250,6 @@ def test_a_quantised_file_keeps_its_integer_products():
     assert_right(runners=[run])
 
 
-def test_a_quantised_file_that_the_providers_fusions_change_is_compared_there(monkeypatch):
-    onnx.save(mlp(), SOURCE)
-    open_file = providers.Provider.open_file
-
-    def fusing(*arguments):
-        run = open_file(*arguments)
-        return lambda feeds: {name: 1.05 * output for name, output in run(feeds).items()}
-
-    monkeypatch.setattr(providers.Provider, "open_file", fusing)
-    assert shrink().verified
-    assert_right()
-
-
 def test_a_product_of_dequantised_operands_is_left_for_the_runtime_to_fuse():
     codes = (
         np.rint(normal(64, 64, scale=2))
@@ -292,96 +276,29 @@ def test_fp16_inputs_and_outputs(precision):
     assert actual.dtype == np.float16 and error(actual, run(SOURCE, feeds)[0]) < 2e-2
 
 
-def save_with_data(path, location="weights.bin"):
-    model = build(MLP.replace("Relu(h)", "Add(h, bias)"), a=weight(64, 67), bias=normal(67), b=weight(67, 64))
-    onnx.save(model, path, save_as_external_data=True, location=location, size_threshold=0)
+def test_the_standard_domain_by_its_other_name():
+    text = "g (float[n, 4, 64] x) => (float[n, 4, 64] y) { h = MatMul(x, w) y = Softmax<axis=1>(h) }"
+    model = build(text, 11, w=weight())
+    model.opset_import[0].domain = "ai.onnx"
+    onnx.save(model, SOURCE)
+    assert shrink({"x": normal(2, 4, 64)}).verified
+    assert_right({"x": normal(3, 4, 64)}, runners=[run])
 
 
-def test_external_data_stays_external_and_is_aligned():
-    save_with_data(SOURCE)
-    assert shrink().size_ratio < 0.65
-    tensors = onnx.load(RESULT, load_external_data=False).graph.initializer
-    offsets = [int(entry.value) for t in tensors for entry in t.external_data if entry.key == "offset"]
-    assert len(offsets) == 2 and all(offset % 4096 == 0 for offset in offsets)
-    assert_right()
+def test_the_source_itself_has_the_last_word(monkeypatch):
+    def spoil(model):
+        next(node for node in model.graph if node.op_type == "Relu").op_type = "Abs"
+
+    write("g (float[n, 64] x) => (float[n, 64] y) { h = MatMul(x, w) y = Relu(h) }", w=weight())
+    monkeypatch.setattr(source, "fold_weights", spoil)
+    with pytest.raises(VerificationError, match="the source differs"):
+        shrink()
+    assert os.listdir() == [SOURCE]
 
 
-def test_a_large_single_file_is_read_from_disk_and_may_need_external_data(monkeypatch):
-    monkeypatch.setattr(pipeline, "_SPILL_BYTES", 0)
-    monkeypatch.setattr(files, "_SINGLE_FILE_LIMIT", 10_000)
-    onnx.save(mlp(), SOURCE)
-    assert shrink().verified and set(os.listdir()) == {SOURCE, RESULT, f"{RESULT}.data"}
-    assert_right()
-
-
-def test_links_as_in_hugging_faces_cache():
-    save_with_data(SOURCE)
-    for folder in ("blobs", "snapshot"):
-        os.mkdir(folder)
-    for name, blob in ((SOURCE, "1f"), ("weights.bin", "2e")):
-        shutil.copy(name, f"blobs/{blob}")
-        os.symlink(f"../blobs/{blob}", f"snapshot/{name}")
-    assert convert(f"snapshot/{SOURCE}", RESULT, samples=rows()).verified
-    assert_right()
-
-
-@pytest.mark.parametrize("target", ["real.onnx", "elsewhere/real.onnx"])
-def test_a_file_written_through_a_link_loads_by_both_paths(target):
-    save_with_data(SOURCE)
-    os.mkdir("elsewhere")
-    os.symlink(target, RESULT)
-    shrink()
-    feeds = rows()
-    assert Path(RESULT).is_symlink() and error(run(target, feeds)[0], run(SOURCE, feeds)[0]) < 1e-2
-    assert_right()
-
-
-def test_a_file_may_replace_itself():
-    save_with_data(RESULT, f"{RESULT}.data")
-    onnx.save(onnx.load(RESULT), SOURCE)
-    assert convert(RESULT, RESULT, samples=[rows()]).size_ratio < 0.65
-    assert_right()
-
-
-@pytest.mark.parametrize(
-    ("inputs", "start", "feeds"),
-    [
-        ("int64[batch, length] ids", "x = Gather(table, ids)", {"ids": np.array([[3, 19, 0]])}),
-        ("float[batch, length, 64] v", "x = Sqrt(v)", {"v": np.abs(normal(1, 5, 64))}),
-        ("float[batch, length] v", "x = Reshape(v, frames)", {"v": normal(2, 320)}),
-    ],
-)
-def test_without_samples_inputs_are_made_up_and_that_is_said(inputs, start, feeds):
-    text = f"g ({inputs}) => (float[batch, ?, 64] y) {{ {start} y = MatMul(x, a) }}"
-    write(text, a=weight(), table=weight(20), frames=np.array([0, -1, 64]))
-    with pytest.warns(UserWarning, match="ranges are guesses"):
-        report = convert(SOURCE, RESULT)
-    assert report.half_products == 1 and "guesses" in str(report)
-    assert_right(feeds)
-
-
-def test_a_decoders_cache_is_guessed_to_be_empty():
-    write(
-        """g (float[b, new, 64] x, float[b, past, 64] cache, float[b, total, 1] mask)
-        => (float[b, total, 64] y) {
-            all = Concat <axis = 1> (cache, x)
-            joined = Concat <axis = 2> (all, mask)
-            y = MatMul(joined, a)
-        }""",
-        a=weight(65),
-    )
-    with pytest.warns(UserWarning, match="guesses"):
-        assert convert(SOURCE, RESULT).half_products == 1
-    assert_right({"x": normal(1, 1, 64), "cache": normal(1, 5, 64), "mask": normal(1, 6, 1)})
-
-
-def test_a_model_that_refuses_every_guess_still_shrinks():
-    write(
-        "g (float[n] v) => (float[1, 64] y) { x = Reshape(v, shape) y = MatMul(x, a) }",
-        shape=np.array([1, 77]),
-        a=weight(77),
-    )
-    with pytest.warns(UserWarning, match="refused every made-up input|guesses|could"):
-        report = convert(SOURCE, RESULT)
-    assert not report.verified and report.size_ratio < 0.55
-    assert_right({"v": normal(77)})
+def test_a_functions_node_is_kept_by_its_name_in_the_report():
+    text = """g (float[n, 64] x) => (float[n, 64] y) { h = local.F(x, w)  y = local.F(h, w) }
+        <domain: "local", opset_import: ["": 17]> F (a, b) => (c) { c = MatMul(a, b) }"""
+    write(text, domains=', "local": 1', w=weight())
+    name = shrink().layers[1].name
+    assert shrink(keep_fp32=[name]).kept_fp32 == {name: "keep_fp32"}

@@ -25,6 +25,7 @@ from torch import nn
 
 from apex.amp.export.onnx import VerificationError, export_onnx
 from apex.onnx import search, worker
+from apex.onnx.formats.half import writer
 
 BATCH = {"input_names": ["x"], "dynamic_axes": {"x": {0: "batch"}}}
 
@@ -38,10 +39,11 @@ def test_past_the_tolerance_it_names_the_first_node_and_module(path, dynamo):
 
 
 def test_overflow_that_onnxruntime_hides_is_seen(path, monkeypatch):
-    monkeypatch.setattr(search.Search, "choose", lambda *arguments, **keywords: Hazards())
+    monkeypatch.setattr(search.Search, "choose", lambda *arguments, **keywords: frozenset())
+    monkeypatch.setattr(writer, "apply_rules", lambda evidence: writer.Findings())
     model = nn.Sequential(nn.Linear(64, 64), scaled(nn.Linear(64, 64), 2e5), scaled(nn.Linear(64, 64), 1e-2))
     x = torch.randn(4, 64)
-    quick_export(model, x, path, verify=False)
+    quick_export(model, x, path, metric=lambda inputs, expected, actual: 0)
     assert error(run_onnxruntime(path, x)[0], model(x)) < 1e-2
     with pytest.raises(VerificationError) as caught:
         quick_export(model, x, path)
@@ -170,11 +172,13 @@ def test_an_unseen_input_that_overflows_is_learnt_from(path):
     assert_matches(path, model, torch.randn(4, 64))
 
 
-def test_random_outputs_are_unverified(path):
+def test_a_random_output_is_compared_with_the_same_draws(path):
     model = Net(lambda m, x: (m.layer(x), m.layer(x) + torch.randn_like(x)), layer=nn.Linear(8, 8))
-    with pytest.warns(UserWarning, match="random outputs"):
-        report = quick_export(model, torch.randn(2, 8), path, output_names=["mean", "draw"])
-    assert not report.verified and list(report.errors) == ["mean"]
+    report = quick_export(model, torch.randn(2, 8), path, output_names=["mean", "draw"])
+    assert report.verified and 0 < report.errors["draw"] < 2e-3
+    x = torch.randn(2, 8)
+    mean, draw = run_onnxruntime(path, x)
+    assert error(mean, model.layer(x)) < 2e-3 and (draw - mean).std() > 0.3
 
 
 class Custom(torch.autograd.Function):

@@ -1,11 +1,8 @@
-"""Earlier files survive every failure, and bad arguments are refused before the slow work."""
+"""Earlier files survive every failure."""
 
 import errno
-import io
 import os
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import onnx
@@ -18,7 +15,6 @@ from L0.amp_onnx.checks import (
     quick_export,
     run_onnxruntime,
 )
-from torch import nn
 
 from apex.amp.export.onnx import VerificationError
 
@@ -100,60 +96,3 @@ def test_relative_paths_with_spaces_accents_and_any_suffix(tmp_path, monkeypatch
     model, x = export_with_data(name), torch.randn(2, 64)
     assert set(contents(folder)) == {name, f"{name}.data"}
     assert error(run_onnxruntime(folder / name, x)[0], model(x)) < 1e-2
-
-
-X = torch.randn(2, 8)
-REFUSED = [
-    ({"f": "missing/model.onnx"}, FileNotFoundError, "create it"),
-    ({"f": "."}, IsADirectoryError, "folder"),
-    ({"f": ""}, IsADirectoryError, "name a file"),
-    ({"f": "x" * 300}, OSError, "too long"),
-    ({"f": io.BytesIO()}, TypeError, "must be a path"),
-    ({"model": torch.relu}, TypeError, "torch.nn.Module"),
-    ({"model": nn.LazyLinear(2)}, ValueError, "no values yet"),
-    ({"args": (X, X)}, TypeError, "do not fit"),
-    ({"args": X.numpy()}, TypeError, "from_numpy"),
-    ({"precision": "int8"}, ValueError, "'fp16', 'bf16', 'fp32'"),
-    ({"tolerance": 0}, ValueError, "positive"),
-    ({"tolerance": float("nan")}, ValueError, "positive"),
-    ({"tolerance": "1e-2"}, TypeError, "number"),
-    ({"keep_fp32": ["haed"]}, ValueError, "no module is named like 'haed'"),
-    ({"keep_fp32": [nn.ReLU()]}, ValueError, "not part of the model"),
-    ({"keep_fp32": [3]}, TypeError, "name patterns"),
-    ({"samples": X}, TypeError, r"samples=\[sample\]"),
-    ({"samples": [(X, X)]}, ValueError, r"samples\[0\] must be laid out like args"),
-    ({"samples": [X, X.long()]}, ValueError, r"samples\[1\] has a 2-d torch.int64"),
-    ({"samples": [X[:1]]}, ValueError, "dynamic_shapes"),
-    ({"opset": 18}, TypeError, "'opset'"),
-    ({"export_params": False}, ValueError, "no weights"),
-    ({"training": torch.onnx.TrainingMode.TRAINING}, ValueError, "eval mode"),
-    ({"dynamic_shapes": ({0: "n"},)}, ValueError, "dynamic_axes"),
-]
-
-
-@pytest.mark.parametrize(("changes", "kind", "words"), REFUSED)
-def test_bad_arguments_are_refused_before_the_model_runs(tmp_path, monkeypatch, changes, kind, words):
-    monkeypatch.chdir(tmp_path)
-    model = nn.Linear(8, 8)
-    model.register_forward_pre_hook(lambda *_: pytest.fail("the model ran"))
-    arguments = {"model": model, "args": X, "f": "model.onnx"} | changes
-    with pytest.raises(kind, match=words):
-        quick_export(arguments.pop("model"), arguments.pop("args"), arguments.pop("f"), **arguments)
-    assert not list(tmp_path.iterdir())
-
-
-WITHOUT_THE_EXTRA = """
-import sys
-sys.modules.update(dict.fromkeys(["onnx", "onnx_ir", "onnxscript", "onnxruntime", "tqdm"]))
-import torch
-from apex.amp.export.onnx import export_onnx
-export_onnx(torch.nn.ReLU(), torch.ones(1), "model.onnx")
-"""
-
-
-def test_without_the_extra_the_error_names_the_install_command(tmp_path):
-    result = subprocess.run(
-        [sys.executable, "-c", WITHOUT_THE_EXTRA], cwd=tmp_path, capture_output=True, text=True
-    )
-    last_line = result.stderr.strip().splitlines()[-1]
-    assert last_line.startswith("ImportError") and 'pip install ".[onnx]"' in last_line

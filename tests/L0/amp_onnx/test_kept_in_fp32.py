@@ -166,6 +166,7 @@ def test_a_scalar_parameter_and_an_fp32_operand_meet_16_bit_tensors(path, dynamo
     assert_matches(path, model, torch.randn(2, 8))
 
 
+@pytest.mark.download
 def test_flan_t5_small(path, real_worker):
     name = "google/flan-t5-small"
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
@@ -192,3 +193,12 @@ def test_a_noise_schedule_is_exact_at_steps_that_no_sample_takes(path, dynamo):
     assert list(report.fp32_weights) == ["alphas"]
     last_step = torch.randn(1, 64), torch.tensor([0])
     assert error(run_onnxruntime(path, *last_step)[0], model(*last_step)) < 2e-3
+
+
+def test_a_sample_that_masks_a_whole_row_keeps_the_mask_in_fp32(path):
+    def attend(m, x, mask):
+        return (30 * m.query(x) + (1.0 - mask.float()) * torch.finfo().min).softmax(-1)
+
+    model, mask = Net(attend, query=nn.Linear(8, 8)), torch.tensor([[1], [0]]).expand(2, 8).contiguous()
+    assert quick_export(model, (torch.randn(2, 8), mask), path).verified
+    assert_matches(path, model, torch.randn(2, 8), mask.flip(0), tolerance=2e-2)
