@@ -91,7 +91,7 @@ class Calibration:
             case = self._first_usable(synthetic.made_up(graph, job.source, _MADE_UP_SAMPLES + seed))
         if case or len(self.cases) > 1 or not graph.inputs:
             return case, PASSED
-        return None, unverified("the model refused every made-up input; pass more samples")
+        return None, unverified("no other input that the model takes could be made up; pass more samples")
 
     def fixed_length(self, node: ir.Node) -> float:
         """The length of the node's sum, or the size that it casts. Infinite if an input can change it."""

@@ -22,6 +22,7 @@ _OFFSET = 2  # times the values' range
 _FINEST = 1e-4  # of an offset. A smaller range is taken for a constant.
 _VOCABULARY = 256
 _LOGIT_SPREADS = (0.1, 30.0)
+_ACTIVATIONS = ops.RECTIFIERS | ops.BOUNDED - {"Tanh"}  # some models cap their logits with a tanh
 _KEEP_AXES = {"Add", "Cast", "Div", "Identity", "Mul", "Relu", "Resize", "Sigmoid", "Sub", "Tanh", "Where"}
 
 
@@ -265,6 +266,8 @@ def _is_logits(value: ir.Value, arrays: Sequence[np.ndarray]) -> bool:
         return True
     products = collections.Counter(node.graph for node in makers if op_of(node) in ops.PRODUCTS)
     if set(products.values()) != {1} or any(map(is_norm, makers)):  # one in each branch
+        return False
+    if any(op_of(node) in _ACTIVATIONS for node in makers) or all(peak_of(x) < 1.001 for x in arrays):
         return False
     if not arrays or not all(-x.ndim <= axis < x.ndim for x in arrays):
         return False

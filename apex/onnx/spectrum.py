@@ -13,7 +13,8 @@ _BANDS = 64
 _NYQUIST = 11_025  # only spaces the bands
 _RANGE = 60  # dB below the loudest band, where the rest is masked
 _STRETCH = 0.1  # of the length. Beyond that, something has been lost or added.
-_SLACK = 64  # frames by which the alignment may stray, besides the difference in length
+# By how much the alignment may stray, besides the difference in length: a share of the frames, within limits.
+_SLACK, _LEAST_SLACK, _MOST_SLACK = 0.05, 8, 64
 
 
 def is_sound(array: np.ndarray) -> bool:
@@ -51,7 +52,8 @@ def _aligned(actual: np.ndarray, expected: np.ndarray) -> float:
     """Dynamic time warping: for each expected frame, the actual sound advances by none, one or two."""
     floor = expected.max() - _RANGE
     actual, expected = np.maximum(actual, floor), np.maximum(expected, floor)
-    reach = abs(len(actual) - len(expected)) + _SLACK
+    slack = min(max(int(_SLACK * len(expected)), _LEAST_SLACK), _MOST_SLACK)
+    reach = abs(len(actual) - len(expected)) + slack
     # By actual frame, after two places before the start: the least summed difference, and its audible bands.
     sums, counts = np.full(len(actual) + 2, np.inf), np.zeros(len(actual) + 2)
     sums[1] = 0

@@ -12,10 +12,13 @@ import numpy as np
 import onnx_ir as ir
 
 from apex.onnx import ops
-from apex.onnx.arrays import is_float
-from apex.onnx.graph import is_float32, name_of, op_of, spread
+from apex.onnx.arrays import is_float, peak_of
+from apex.onnx.graph import is_float32, name_of, op_of, spread, upstream
 from apex.onnx.job import Case
 from apex.onnx.synthetic import table_rows
+
+_SLOW = 0.5  # of its size, by which a state changes in one step
+_CHANCE_LIKENESS = 0.5  # of two names
 
 
 class State(NamedTuple):
@@ -63,9 +66,12 @@ def _candidates(graph: ir.Graph, cases: Sequence[Case]) -> Iterator[tuple[tuple[
             is_chained = any(np.array_equal(x, y) for (_, y), (x, _) in zip(pairs, pairs[1:], strict=False))
             is_named = names[1].startswith(names[0]) or names[1].endswith(names[0])
             is_sure = is_chained or (is_named and len(graph.outputs) > 1)
-            likeness = round(difflib.SequenceMatcher(None, *names).ratio(), 1)
+            is_slow = axis is None and all(peak_of(y - x) < _SLOW * peak_of(x) for x, y in pairs)
+            likeness = max(round(difflib.SequenceMatcher(None, *names).ratio(), 1), _CHANCE_LIKENESS)
             if closeness:
-                yield (is_sure, closeness, likeness, -abs(place - other_place), -place), State(*names, axis)
+                depth = len(upstream([result]))  # the other outputs are computed from the new state
+                signs = is_sure, closeness, is_slow, likeness, -depth, -abs(place - other_place), -place
+                yield signs, State(*names, axis)
 
 
 def _moves(node: ir.Node, found: object) -> bool:

@@ -13,7 +13,7 @@ from apex.onnx.runtimes.sessions import Run
 from apex.onnx.states import State
 
 _BUDGET = 2_000_000_000  # elements that one stream may read
-_FEWEST_STEPS, _MOST_STEPS = 8, 4096
+_FEWEST_STEPS, _MANY_STEPS, _MOST_STEPS = 8, 256, 4096
 _CACHE_SHARE = 8  # of those steps. A cache is only copied, so its errors do not add up.
 _CHECKPOINTS = 32
 _MEAN_HOLD = 8  # steps for which one sample's inputs stay
@@ -29,6 +29,7 @@ class Stream:
     samples: Sequence[Arrays]
     checkpoints: dict[int, Case]
     growing: frozenset[str]  # the states that get larger and larger
+    is_slow: bool  # a state still remembers a nudge after many steps
 
     def replay(self, run: Run) -> Iterator[tuple[Case, Arrays]]:
         """Each checkpoint, with what `run` gives there from its own state."""
@@ -67,7 +68,9 @@ def record(run: Run, states: Sequence[State], cases: Sequence[Case], work: float
     growing = (
         s.input for s, p in zip(states, peaks, strict=True) if p[-1] > 1.25 * max(p[: len(p) // 2 + 1])
     )
-    return Stream(states, samples, checkpoints, frozenset(growing))
+    return Stream(
+        states, samples, checkpoints, frozenset(growing), is_recurrent and count == most >= _MANY_STEPS
+    )
 
 
 def _telling_length(run: Run, states: Sequence[State], samples: Sequence[Arrays], most: int) -> int:
@@ -76,6 +79,7 @@ def _telling_length(run: Run, states: Sequence[State], samples: Sequence[Arrays]
     names = [state.output for state in states if state.axis is None]
     twins = zip(_steps(run, states, samples), _steps(run, states, samples, _NUDGE), strict=True)
     calm, start = 0, max(peak_of(sample[state.input]) for sample in samples for state in states)
+    largest_trace = 0.0
     try:
         for number, ((_, plain), (_, nudged)) in zip(range(1, most), twins, strict=False):
             peak = max(peak_of(plain[name]) for name in names)
@@ -85,7 +89,10 @@ def _telling_length(run: Run, states: Sequence[State], samples: Sequence[Arrays]
             gap = max(peak_of(plain[name] - nudged[name]) / (peak_of(plain[name]) or 1) for name in names)
             if gap > 100 * _NUDGE:
                 return calm // 2
-            if number >= _FEWEST_STEPS and gap < _NUDGE / 100:
+            # Not beside the state's size: one that grows would seem to forget.
+            trace = max(peak_of(plain[name] - nudged[name]) for name in names)
+            largest_trace = max(largest_trace, trace)
+            if number >= _FEWEST_STEPS and trace <= largest_trace / 100:
                 return min(8 * number, most)
             calm = number if gap < 10 * _NUDGE else calm
     except RunError:

@@ -1,9 +1,11 @@
 """The options of export_onnx reach the converter."""
 
+import copy
+
 import onnx
 import pytest
 import torch
-from L0.amp_onnx.checks import assert_matches, error, mlp, quick_export, run_reference
+from L0.amp_onnx.checks import assert_matches, error, mlp, quick_export, run_reference, scaled
 from torch import nn
 
 from apex import amp
@@ -44,3 +46,27 @@ def test_what_initialize_keeps_in_fp32_stays_there(path):
     model, x = amp.initialize(mlp(), opt_level="O2", keep_fp32="2", verbosity=0), torch.randn(2, 64)
     assert quick_export(model, torch.randn(2, 64), path).kept_fp32 == {"2": "keep_fp32"}
     assert_matches(path, model, x)
+
+
+def test_a_bf16_run_gives_a_file_that_onnxruntime_opens(path):
+    model = mlp()
+    reference = copy.deepcopy(model)
+    report = quick_export(amp.initialize(model, opt_level="O5", verbosity=0), torch.randn(2, 64), path)
+    assert report.verified and report.precision == "fp16"
+    assert_matches(path, reference, torch.randn(2, 64))
+
+
+def test_a_bf16_model_whose_weights_are_past_fp16_stays_bf16(path):
+    model = scaled(nn.Linear(64, 64), 1e7).bfloat16()
+    report = quick_export(model, torch.randn(2, 64).bfloat16(), path)
+    assert report.precision == "bf16" and report.size_ratio < 0.55
+    assert_matches(path, model.float(), torch.randn(2, 64), tolerance=2e-2, runners=[run_reference])
+
+
+@pytest.mark.parametrize("metric", [None, "logits", "top1"])
+def test_logits_far_below_zero_keep_their_choices(path, metric):
+    head, x = nn.Linear(32, 256), torch.randn(500, 32)
+    nn.init.constant_(head.bias, -120)
+    report = quick_export(head, torch.randn(500, 32), path, metric=metric, output_names=["y"])
+    assert report.verified and report.metrics == {"y": metric or "logits"}
+    assert (run_reference(path, x)[0].argmax(1) == head(x).argmax(1).numpy()).mean() > 0.98

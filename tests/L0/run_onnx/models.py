@@ -9,6 +9,7 @@ import onnxruntime
 import pytest
 from L0.amp_onnx.checks import typed_graph
 from onnx.reference import ReferenceEvaluator
+from onnx.reference.op_run import OpRun
 
 from apex.onnx import convert
 
@@ -112,3 +113,37 @@ def stored_types(path=RESULT):
     return {
         t.name: onnx.TensorProto.DataType.Name(t.data_type).lower() for t in onnx.load(path).graph.initializer
     }
+
+
+def _sum_in_order(x, axes):
+    """Term by term in the type of `x`, with the summed axes kept."""
+    rows = np.moveaxis(x, axes, range(-len(axes), 0))
+    totals = np.cumsum(rows.reshape(*rows.shape[: -len(axes)], -1), -1, x.dtype)[..., -1]
+    return np.expand_dims(totals, tuple(axes))
+
+
+def _mean(x, axes):
+    total = _sum_in_order(x, axes)
+    return (total.astype(np.float32) * total.size / x.size).astype(x.dtype)
+
+
+class ReduceMean(OpRun):
+    def _run(self, x, axes=None, keepdims=1, **_):
+        return (_mean(x, axes) if keepdims else _mean(x, axes).squeeze(tuple(axes)),)
+
+
+class GlobalAveragePool(OpRun):
+    def _run(self, x):
+        return (_mean(x, range(2, x.ndim)),)
+
+
+class Softmax(OpRun):
+    def _run(self, x, axis=-1):
+        powers = np.exp(x - x.max(axis, keepdims=True))
+        return (powers / _sum_in_order(powers, [axis]),)
+
+
+def run_with_narrow_sums(path, feeds):
+    """As on WebGPU, a mean or a softmax adds up in the type of its input."""
+    with np.errstate(all="ignore"):
+        return ReferenceEvaluator(path, new_ops=[ReduceMean, GlobalAveragePool, Softmax]).run(None, feeds)

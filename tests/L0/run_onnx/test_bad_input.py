@@ -172,3 +172,16 @@ def test_the_sources_data_is_never_overwritten(data):
 def test_a_wrong_argument(options, kind, words):
     onnx.save(mlp(11), SOURCE)
     refused(words, kind, **options)
+
+
+def test_too_many_nodes_are_refused_before_any_is_read(monkeypatch):
+    monkeypatch.setattr(files, "MAX_NODES", 2)
+    monkeypatch.setattr(files.ir, "from_proto", lambda proto: pytest.fail("the graph was read"))
+    onnx.save(mlp(), SOURCE)
+    refused("more than 2 nodes")
+
+
+def test_a_file_past_the_limit_of_its_format_is_not_read():
+    Path(SOURCE).touch()
+    os.truncate(SOURCE, 1 << 31)
+    refused("past 2 GiB")

@@ -3,6 +3,7 @@
 import html.parser
 import json
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -15,13 +16,20 @@ from L0.run_onnx.models import MLP, RESULT, SOURCE, assert_right, build, mlp, ro
 import apex
 
 
-def command(*arguments):
+def started(*arguments):
     """Any import of torch fails, in the worker too."""
     Path("blocked").mkdir(exist_ok=True)
     Path("blocked/torch.py").write_text("raise SystemExit('torch was imported')")
     path = os.pathsep.join([os.path.abspath("blocked"), str(Path(apex.__file__).parents[1])])
     line = [sys.executable, "-m", "apex.onnx", SOURCE, RESULT, *arguments]
-    return subprocess.run(line, capture_output=True, text=True, env=os.environ | {"PYTHONPATH": path})
+    pipes = dict.fromkeys(("stdout", "stderr"), subprocess.PIPE)
+    return subprocess.Popen(line, **pipes, text=True, env=os.environ | {"PYTHONPATH": path})
+
+
+def command(*arguments):
+    process = started(*arguments)
+    outputs = process.communicate()
+    return subprocess.CompletedProcess(process.args, process.returncode, *outputs)
 
 
 def test_it_converts_and_reports_without_torch():
@@ -34,6 +42,7 @@ def test_it_converts_and_reports_without_torch():
         "1 of 2 (50%), 50% of multiply-adds",
         "second: keep_fp32",
         "Casts",
+        "times the source's on CPUExecutionProvider",
         "does not model 16-bit accumulation",
     ):
         assert words in done.stdout
@@ -92,7 +101,15 @@ def test_the_page_is_self_contained_and_names_stay_text():
     report.save("report.html")
     page = Page("report.html")
     assert "svg" in page.tags and "script" not in page.tags and all(link[0] == "#" for link in page.links)
-    for words in (name, "values reach", f"{report.size_ratio:.2f}", f"{report.errors['y']:.1e}", "Casts"):
+    for words in (
+        name,
+        SOURCE,
+        "difference",
+        "values reach",
+        f"{report.size_ratio:.2f}",
+        f"{report.errors['y']:.1e}",
+        "Casts",
+    ):
         assert words in page.text
     assert "\x1b" not in str(report) and [layer.error > 0 for layer in report.layers] == [True] * 3
 
@@ -101,3 +118,42 @@ def test_a_page_can_be_saved_where_nothing_was_measured():
     write("g (int64[n] x) => (int64[n] y) { y = Neg(x) }")
     shrink({"x": np.arange(3)}, verify=False).save("report.html")
     assert "not verified" in Page("report.html").text
+
+
+def test_a_refusal_writes_the_report_too():
+    onnx.save(mlp(), SOURCE)
+    assert command("--tolerance", "1e-6", "--report", "report.html").returncode == 1
+    page = Page("report.html")
+    assert "out.onnx: refused" in page.text and "tolerance is 1e-06" in page.text and "svg" in page.tags
+    assert not Path(RESULT).exists()
+
+
+def test_a_metric_of_the_users_own_and_options_for_the_provider():
+    onnx.save(mlp(), SOURCE)
+    np.save("a.npy", rows()["x"])
+    Path("judges.py").write_text(
+        "def mean(inputs, expected, actual): return abs(actual['y'] - expected['y']).mean()"
+    )
+    provider = "--provider", "cpu", "--provider-option", "use_arena=0"
+    done = command("--samples", "a.npy", "--metric", "y=judges:mean", "--tolerance", "y=0.005", *provider)
+    assert done.returncode == 0 and "by judges:mean, at most 0.005" in done.stdout
+    assert_right()
+
+
+def test_version():
+    assert command("--version").stdout.split() == [apex.__version__]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows ends a process without a signal")
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_leaves_the_old_output_and_nothing_else(stop):
+    onnx.save(mlp(), SOURCE)
+    Path(RESULT).write_bytes(b"earlier")
+    Path("waiting.py").write_text(
+        "import time\ndef metric(*_): print('judging', flush=True); time.sleep(600)"
+    )
+    with started("--metric", "waiting:metric") as process:
+        assert process.stdout.readline() == "judging\n" and list(Path().glob(".apex-onnx-*"))
+        process.send_signal(stop)
+        assert process.wait() != 0 and process.stderr.read() == ""
+    assert Path(RESULT).read_bytes() == b"earlier" and not list(Path().glob(".apex-onnx-*"))

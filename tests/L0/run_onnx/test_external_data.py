@@ -4,7 +4,9 @@ import os
 import shutil
 from pathlib import Path
 
+import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 from L0.run_onnx.models import (
     MLP,
@@ -81,3 +83,51 @@ def test_the_sources_data_is_no_destination():
     with pytest.raises(ValueError, match="is the external data of"):
         convert(SOURCE, "weights", samples=[rows()])
     assert run(SOURCE, rows())[0].shape == (4, 64)
+
+
+def data_files():
+    return {path.name: path.read_bytes() for path in Path().glob("*.data")}
+
+
+@pytest.mark.parametrize("is_in_place", [True, False])
+@pytest.mark.parametrize("is_external", [True, False])
+def test_data_that_another_program_wrote_is_left_alone(is_in_place, is_external):
+    save_with_data(RESULT, f"{RESULT}.data")
+    shutil.copy(RESULT, "backup.onnx")
+    onnx.save(onnx.load(RESULT), SOURCE, save_as_external_data=is_external, location="weights.bin")
+    before, feeds = data_files(), rows()
+    assert convert(RESULT if is_in_place else SOURCE, RESULT, samples=rows()).verified
+    assert before.items() <= data_files().items()
+    assert np.array_equal(run("backup.onnx", feeds), run(SOURCE, feeds))
+    assert_right()
+
+
+def test_its_own_data_is_replaced_and_does_not_pile_up():
+    for _ in range(3):
+        Path("weights.bin").unlink(missing_ok=True)
+        save_with_data(SOURCE)
+        shrink()
+    assert list(data_files()) == [f"{RESULT}.data"]
+    assert_right()
+
+
+@pytest.mark.parametrize("keep", [shutil.copy, os.rename])
+def test_its_own_data_stays_for_a_copy_that_reads_it(keep):
+    save_with_data(SOURCE)
+    shrink()
+    feeds = rows()
+    expected = run(RESULT, feeds)
+    keep(RESULT, "backup.onnx")
+    os.unlink("weights.bin")
+    save_with_data(SOURCE)
+    shrink()
+    assert np.array_equal(run("backup.onnx", feeds), expected)
+    assert_right()
+
+
+def test_onnx_ir_is_asked_only_for_what_its_version_1_0_has(monkeypatch):
+    save = ir.save
+    monkeypatch.setattr(ir, "save", lambda model, path, format=None: save(model, path, format))
+    save_with_data(SOURCE)
+    assert shrink().verified
+    assert_right()

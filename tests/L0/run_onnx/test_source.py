@@ -1,6 +1,8 @@
 """Valid files of many makes."""
 
+import contextlib
 import os
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -28,7 +30,7 @@ from onnx import helper, numpy_helper
 from onnxruntime import quantization
 
 from apex import amp
-from apex.onnx import VerificationError, source
+from apex.onnx import VerificationError, convert, source
 
 
 @pytest.mark.parametrize("opset", [9, 11, 13, 21])
@@ -302,3 +304,60 @@ def test_a_functions_node_is_kept_by_its_name_in_the_report():
     write(text, domains=', "local": 1', w=weight())
     name = shrink().layers[1].name
     assert shrink(keep_fp32=[name]).kept_fp32 == {name: "keep_fp32"}
+
+
+def test_casts_that_differ_in_saturate_stay_two():
+    write(
+        """g (float[n, 64] x) => (float[n, 64] y, float[n, 64] z) {
+            free = Cast <to = 17, saturate = 0> (x)  held = Cast <to = 17, saturate = 1> (x)
+            y = Cast <to = 1> (free)  z = Cast <to = 1> (held)
+        }""",
+        19,
+    )
+    shrink()
+    y, z = run(RESULT, {"x": np.full((1, 64), 1000, np.float32)})
+    assert np.isnan(y).all() and (z == 448).all()
+
+
+@pytest.mark.parametrize("has_samples", [True, False])
+def test_a_map_as_an_input(has_samples):
+    write(
+        """g (map(string, float) features) => (float[1, 64] y) {
+            x = ai.onnx.ml.DictVectorizer <string_vocabulary = ["age", "size"]> (features)  y = MatMul(x, a)
+        }""",
+        domains=', "ai.onnx.ml": 1',
+        a=weight(2),
+    )
+    samples = [{"features": {"age": 3, "size": 0.5}}, {"features": {"age": 7}}]
+    with contextlib.nullcontext() if has_samples else pytest.warns(UserWarning, match="no samples"):
+        report = convert(SOURCE, RESULT, samples=samples if has_samples else [])
+    assert report.verified == has_samples and onnx.load(RESULT).graph.input == onnx.load(SOURCE).graph.input
+    assert_right({"features": {"size": 2.0}}, runners=[run])
+
+
+def test_an_exporters_stack_traces_are_dropped_and_other_notes_stay():
+    model, trace = mlp(), 'File "model.py", line 7, in forward\n' * 100
+    for node in model.graph.node:
+        node.doc_string = trace
+        node.metadata_props.add(key="pkg.torch.onnx.stack_trace", value=trace)
+        node.metadata_props.add(key="owner", value="me")
+    onnx.save(model, SOURCE)
+    assert shrink().size_bytes < 2 * 2 * 64 * 64 + 1000
+    assert b"model.py" not in Path(RESULT).read_bytes() and Path(RESULT).read_bytes().count(b"owner") == 3
+    assert_right()
+
+
+def test_verified_needs_a_sample_for_each_branch():
+    write(
+        """g (float[n, 64] x, bool flag) => (float[n, 64] y) {
+            [choice] y = If (flag) <
+                then_branch = yes () => (float[n, 64] r) { r = MatMul(x, a) },
+                else_branch = no () => (float[n, 64] s) { s = MatMul(x, b) }>
+        }""",
+        a=weight(),
+        b=weight(),
+    )
+    with pytest.warns(UserWarning, match="no sample takes a branch of 'choice'"):
+        report = shrink(rows() | {"flag": np.array(True)})
+    assert not report.verified and report.half_products == 1 and report.size_ratio < 0.55
+    assert_right(rows(scale=1e5) | {"flag": np.array(False)})

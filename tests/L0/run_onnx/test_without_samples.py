@@ -1,12 +1,17 @@
 """Without samples, only what is bounded computes in 16 bits."""
 
 import numpy as np
+import onnx
 import pytest
 from L0.run_onnx.models import (
+    MLP,
     RESULT,
     SOURCE,
     assert_right,
+    mlp,
     normal,
+    rows,
+    types_of,
     weight,
     write,
 )
@@ -58,3 +63,24 @@ def test_a_model_that_refuses_every_guess_still_shrinks():
         report = convert(SOURCE, RESULT)
     assert not report.verified and report.size_ratio < 0.55
     assert_right({"v": normal(77)})
+
+
+def convert_blindly():
+    with pytest.warns(UserWarning, match="no samples"):
+        report = convert(SOURCE, RESULT)
+    assert not report.verified and report.size_ratio < 0.55
+    return report
+
+
+def test_sound_in_the_range_of_16_bit_integers_does_not_overflow():
+    onnx.save(mlp(), SOURCE)
+    assert convert_blindly().half_products == 0
+    assert_right(rows(scale=30_000))
+
+
+def test_what_follows_a_norm_is_bounded():
+    text = MLP.replace("Relu(h)", "LayerNormalization(h, gain)")
+    write(text, a=weight(), b=weight(), gain=np.ones(64, np.float32))
+    convert_blindly()
+    assert types_of("MatMul") == ["float", "float16"]
+    assert_right(rows(scale=30_000))

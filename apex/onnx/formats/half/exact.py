@@ -56,21 +56,24 @@ def keep_states(evidence: Evidence, found: Findings) -> None:
     def is_elementwise(node: ir.Node) -> bool:
         return op_of(node) not in ops.PRODUCTS | ops.NORMS and is_float32(node.outputs[0])
 
+    stream = evidence.calibration.stream
+    is_slow = bool(stream and stream.is_slow)
+
+    def is_on_the_way(node: ir.Node, _: object = None) -> bool:
+        """Behind a product, a state is usually forgotten soon."""
+        return carries(node) or (is_slow and op_of(node) in ops.PRODUCTS)
+
     for state in evidence.calibration.states:
-        carried = spread(graph, [edges[state.input]], carries)
-        way = [n for n in upstream([edges[state.output]], carries) if not carried.isdisjoint(n.outputs)]
+        carried = spread(graph, [edges[state.input]], is_on_the_way)
+        way = [n for n in upstream([edges[state.output]], is_on_the_way) if not carried.isdisjoint(n.outputs)]
         if steps := [node for node in way if op_of(node) not in ops.MOVES | {"If"}]:
             gates = upstream((v for n in steps if is_elementwise(n) for v in inputs_of(n)), is_elementwise)
             found.keep([*steps, *filter(is_elementwise, gates)], Reason(Cause.FRAGILE, "carries a state"))
             found.states |= {state.input, state.output}
-            for name in {name_of(value) for node in steps for value in inputs_of(node)} - found.literals:
-                if (
-                    is_float32(value := graph.initializers.get(name))
-                    and value
-                    and size_of(value) <= _SCHEDULE_SIZE
-                    and all(map(is_elementwise, value.consumers()))
-                ):
-                    found.constants.setdefault(name, "acts on a state at every step")
+            readers = (node for node in steps if op_of(node) not in ops.RECURRENT)
+            for value in (value for node in readers for value in inputs_of(node) if is_float32(value)):
+                if 0 < size_of(value) <= _SCHEDULE_SIZE and value.name not in found.literals:
+                    found.constants.setdefault(name_of(value), "acts on a state at every step")
 
 
 def keep_heads(evidence: Evidence, found: Findings) -> None:
