@@ -7,14 +7,19 @@ import itertools
 import numpy as np
 import onnx_ir as ir
 
-from apex.onnx.graph import Builder, is_float32, read, size_of
+from apex.onnx.graph import Builder, is_float32, op_of, read, size_of
 
 _SMALL = 4096
 
 
+def _is_looked_up(value: ir.Value) -> bool:
+    return any(op_of(node) == "Gather" for node in value.consumers())
+
+
 def tie_weights(model: ir.Model) -> None:
     alike = collections.defaultdict(list)
-    for value in model.graph.initializers.values():
+    # The first of two stays, and a look-up needs its table the right way round.
+    for value in sorted(model.graph.initializers.values(), key=_is_looked_up, reverse=True):
         if is_float32(value) and size_of(value) >= _SMALL and (array := read(value.const_value)).ndim == 2:
             alike[array.size, array.diagonal().tobytes()].append(value)
     build = Builder(model)

@@ -1,6 +1,5 @@
-"""Find the matrix products and convolutions that have a weight, each with the bias and gain that follow it."""
+"""Find the matrix products and convolutions that have a weight, with the bias and gain that follow each."""
 
-import collections
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -12,9 +11,13 @@ from apex.onnx.graph import inputs_of, is_float32, op_of, read, small_constant
 _NARROWEST = 8  # side of a matrix. Below that, its scales take more room than its weights save.
 
 
+class NoIntegerForm(Exception):
+    """Says why, in words for the report."""
+
+
 @dataclass(eq=False)
 class Layer:
-    """`result` is `gain` times the product of `data` and `weight`, plus `offset`. Both are by output channel."""
+    """`result` is `gain` times the product of `data` and `weight`, plus `offset`. Both are by output."""
 
     node: ir.Node
     weight: ir.Value
@@ -50,18 +53,29 @@ def shape_of(weight: ir.Value) -> tuple[int, ...]:
     return weight.const_value.shape.numpy()
 
 
-def find_layers(nodes: Iterable[ir.Node]) -> dict[ir.Value, list[Layer]]:
-    """By weight. The layers of one weight all read it the same way round, and a convolution has its own."""
-    found: dict[ir.Value, list[Layer]] = collections.defaultdict(list)
-    for layer in filter(None, map(_layer, nodes)):
-        others = found[layer.weight]
-        if not others or (others[0].is_turned == layer.is_turned and not layer.is_convolution):
+def sole_reader(value: ir.Value) -> ir.Node | None:
+    readers = value.consumers()
+    is_sole = len(readers) == 1 and readers[0].graph is value.graph and not value.is_graph_output()
+    return readers[0] if is_sole else None
+
+
+def find_layers(products: Iterable[ir.Node]) -> tuple[list[Layer], dict[ir.Node, str]]:
+    """Also why each other product is none. The layers of one weight all read it the same way round."""
+    layers, others, is_turned = [], {}, {}
+    for node in products:
+        try:
+            layer = _layer(node)
+            if is_turned.setdefault(layer.weight, layer.is_turned) != layer.is_turned:
+                raise NoIntegerForm("another layer reads its weight the other way round")
+        except NoIntegerForm as why:
+            others[node] = str(why)
+        else:
             _absorb_followers(layer)
-            others.append(layer)
-    return found
+            layers.append(layer)
+    return layers, others
 
 
-def stored_behind(value: ir.Value) -> tuple[ir.Value, bool]:
+def _stored_behind(value: ir.Value) -> tuple[ir.Value, bool]:
     """The value that this one is a copy of, and whether it is transposed."""
     is_turned = False
     while (node := value.producer()) and op_of(node) in ("Identity", "Transpose"):
@@ -72,22 +86,24 @@ def stored_behind(value: ir.Value) -> tuple[ir.Value, bool]:
     return value, is_turned
 
 
-def _layer(node: ir.Node) -> Layer | None:
+def _layer(node: ir.Node) -> Layer:
     op, get = op_of(node), node.attributes
-    if op not in ("Conv", "Gemm", "MatMul") or get.get_int("transA", 0):
-        return None
+    if op not in ("Conv", "Gemm", "MatMul"):
+        raise NoIntegerForm(f"{node.op_type} has no integer form")
     data, given, *rest = inputs_of(node)
-    weight, is_turned = stored_behind(given)
-    if weight.const_value is None or not is_float32(weight) or stored_behind(data)[0].is_initializer():
-        return None
+    weight, is_turned = _stored_behind(given)
+    if get.get_int("transA", 0) or _stored_behind(data)[0].is_initializer():
+        raise NoIntegerForm("its first operand is a weight, or is transposed")
+    if weight.const_value is None or not is_float32(weight) or (is_turned and op == "Conv"):
+        raise NoIntegerForm("its weight is put together as the file runs")
     shape, is_turned = shape_of(weight), is_turned != bool(get.get_int("transB", 0))
-    if (is_turned or not all(shape)) if op == "Conv" else (len(shape) != 2 or min(shape) < _NARROWEST):
-        return None
+    if op != "Conv" and (len(shape) != 2 or min(shape) < _NARROWEST):
+        raise NoIntegerForm(f"its weight is not one matrix of at least {_NARROWEST} by {_NARROWEST}")
     width = shape[0 if is_turned or op == "Conv" else 1]
-    bias = _by_channel(rest[0], width, 0) if rest else np.zeros(width)
-    if bias is None or not np.isfinite(read(weight.const_value)).all():
-        return None
-    return Layer(node, weight, is_turned, np.full(width, get.get_float("alpha", 1.0)), bias * get.get_float("beta", 1.0))
+    if (bias := _by_channel(rest[0], width, 0) if rest else np.zeros(width)) is None:
+        raise NoIntegerForm("its bias is not one constant for each output")
+    gain = np.full(width, get.get_float("alpha", 1.0))
+    return Layer(node, weight, is_turned, gain, bias * get.get_float("beta", 1.0))
 
 
 def _by_channel(value: ir.Value, width: int, later_axes: int, most_axes: int = 2) -> np.ndarray | None:
@@ -95,13 +111,10 @@ def _by_channel(value: ir.Value, width: int, later_axes: int, most_axes: int = 2
     array = small_constant(value)
     if array is None or array.dtype != np.float32 or array.ndim > most_axes or not np.isfinite(array).all():
         return None
-    fits = array.size == 1 or (array.size == width and array.ndim > later_axes and array.shape[-1 - later_axes] == width)
-    return np.broadcast_to(array.reshape(-1), width).astype(np.float64) if fits else None
-
-
-def sole_reader(value: ir.Value) -> ir.Node | None:
-    readers = value.consumers()
-    return readers[0] if len(readers) == 1 and readers[0].graph is value.graph and not value.is_graph_output() else None
+    is_along = array.size == width and array.ndim > later_axes and array.shape[-1 - later_axes] == width
+    return (
+        np.broadcast_to(array.reshape(-1), width).astype(np.float64) if is_along or array.size == 1 else None
+    )
 
 
 def _absorb_followers(layer: Layer) -> None:

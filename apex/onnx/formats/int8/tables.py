@@ -1,4 +1,4 @@
-"""Any other weight in 8 bits, such as an embedding table: rounded to the nearest, with a scale for each slice."""
+"""Any other weight in 8 bits, such as an embedding table: rounded to the nearest, with a scale by slice."""
 
 import math
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from apex.onnx.formats.int8.rounding import LARGEST, TINY
 from apex.onnx.graph import FLOAT, Builder, read
 
 _SHORTEST_SLICE = 16
@@ -17,18 +18,16 @@ class Table:
     codes: np.ndarray
     scales: np.ndarray  # of the same rank
 
-    @property
-    def is_by_row(self) -> bool:
-        return self.scales.size == len(self.scales) == len(self.codes)
-
 
 def fit(weight: ir.Value, *, is_looked_up: bool) -> Table:
-    """The slices are rows if those are looked up, and otherwise along the axis where their sizes differ most."""
+    """The slices are rows if those are looked up, and otherwise those whose sizes differ most."""
     array = read(weight.const_value)
-    axes = [0] if is_looked_up else [axis for axis, n in enumerate(array.shape) if array.size >= _SHORTEST_SLICE * n]
+    long_enough = [axis for axis, count in enumerate(array.shape) if array.size >= _SHORTEST_SLICE * count]
+    axes = [0] if is_looked_up else long_enough
     others = [tuple(set(range(array.ndim)) - {axis}) for axis in axes] or [tuple(range(array.ndim))]
     peaks = (np.maximum(array.max(rest, keepdims=True), -array.min(rest, keepdims=True)) for rest in others)
-    scales = np.maximum(min(peaks, key=lambda found: np.square(found, dtype=np.float64).mean()) / 127, 1e-30)
+    finest = min(peaks, key=lambda found: np.square(found, dtype=np.float64).mean())
+    scales = np.maximum(finest / LARGEST, TINY)
     codes, step = np.empty(array.shape, np.int8), max(_CHUNK // math.prod(array.shape[1:]), 1)
     for rows in (slice(start, start + step) for start in range(0, len(array), step)):
         codes[rows] = np.rint(array[rows] / np.broadcast_to(scales, array.shape)[rows])
