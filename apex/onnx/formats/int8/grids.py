@@ -34,7 +34,7 @@ def _ceiling_of(node: ir.Node | None) -> float | None:
     """Of a Relu, or a Clip from zero. A grid that starts at zero does their work."""
     if node is None or op_of(node) != "Clip":
         return np.inf if node and op_of(node) == "Relu" else None
-    ends = [node.attributes.get_float(name) for name in ("min", "max")]  # before opset 11
+    ends: list[float | None] = [node.attributes.get_float(name) for name in ("min", "max")]  # up to opset 10
     for place, value in enumerate(node.inputs[1:]):
         ends[place] = None if (given := small_constant(value)) is None else given.item()
     low, high = ends

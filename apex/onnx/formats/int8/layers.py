@@ -1,13 +1,14 @@
 """Find the matrix products and convolutions that have a weight, with the bias and gain that follow each."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
 import onnx_ir as ir
 
-from apex.onnx.graph import inputs_of, is_float32, op_of, read, small_constant
+from apex.onnx import ops
+from apex.onnx.graph import inputs_of, is_float32, op_of, read, small_constant, spread
 
+_MIXERS = ops.PRODUCTS | ops.NORMS
 _NARROWEST = 8  # side of a matrix. Below that, its scales take more room than its weights save.
 
 
@@ -24,6 +25,7 @@ class Layer:
     is_turned: bool  # the weight is stored with the outputs first
     gain: np.ndarray
     offset: np.ndarray
+    reads_raw_input: bool = False  # with no product or norm between, which would spread a NaN over its row
     followers: list[ir.Node] = field(default_factory=list)  # whose work the gain and the offset do
 
     @property
@@ -50,7 +52,7 @@ class Layer:
 
 def shape_of(weight: ir.Value) -> tuple[int, ...]:
     assert weight.const_value is not None
-    return weight.const_value.shape.numpy()
+    return tuple(weight.const_value.shape.numpy())
 
 
 def sole_reader(value: ir.Value) -> ir.Node | None:
@@ -59,10 +61,11 @@ def sole_reader(value: ir.Value) -> ir.Node | None:
     return readers[0] if is_sole else None
 
 
-def find_layers(products: Iterable[ir.Node]) -> tuple[list[Layer], dict[ir.Node, str]]:
+def find_layers(graph: ir.Graph) -> tuple[list[Layer], dict[ir.Node, str]]:
     """Also why each other product is none. The layers of one weight all read it the same way round."""
-    layers, others, is_turned = [], {}, {}
-    for node in products:
+    layers, others, is_turned = [], {}, dict[ir.Value, bool]()
+    raw = spread(graph, filter(is_float32, graph.inputs), lambda node, _: op_of(node) not in _MIXERS)
+    for node in (node for node in graph.all_nodes() if op_of(node) in ops.PRODUCTS):
         try:
             layer = _layer(node)
             if is_turned.setdefault(layer.weight, layer.is_turned) != layer.is_turned:
@@ -70,6 +73,7 @@ def find_layers(products: Iterable[ir.Node]) -> tuple[list[Layer], dict[ir.Node,
         except NoIntegerForm as why:
             others[node] = str(why)
         else:
+            layer.reads_raw_input = layer.data in raw
             _absorb_followers(layer)
             layers.append(layer)
     return layers, others

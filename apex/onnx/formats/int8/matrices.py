@@ -22,7 +22,7 @@ _UNSEEN = 0.05  # of the usual variance, for a channel that the samples leave qu
 _BALANCE = 0.2  # a little below the 1/4 of theory, which trusts the samples too far
 _FEW = 32  # rows, which tell little of any channel
 _FAINT = 0.15  # of a row's energy. A smaller shift is not worth the time that it takes.
-_PACKED_BLOCK = 128
+_PACKED_BLOCKS = (32, 128)  # the least and the most inputs that MatMulNBits takes together
 _MIDDLE = 128  # the unsigned code of zero
 _COLUMNS = 4096  # that are held in floats at one time
 
@@ -50,6 +50,12 @@ class Matrix:
     scales: np.ndarray  # by output
     at_shift: np.ndarray  # what the exact weight gives for the shift
     is_turned: bool
+
+    @property
+    def packed_block(self) -> int:
+        """The inputs are padded to a multiple of it."""
+        least, most = _PACKED_BLOCKS
+        return max(math.gcd(len(self.codes), most), least)
 
 
 @functools.cache
@@ -114,8 +120,8 @@ class MatrixWriter:
     def store(self, matrix: Matrix, name: str) -> None:
         codes = matrix.codes
         if self._is_packed:
-            padded = np.pad(codes.T, [(0, 0), (0, -len(codes) % _PACKED_BLOCK)])
-            codes = (padded.view(np.uint8) ^ _MIDDLE).reshape(len(padded), -1, _PACKED_BLOCK)
+            padded = np.pad(codes.T, [(0, 0), (0, -len(codes) % matrix.packed_block)])
+            codes = (padded.view(np.uint8) ^ _MIDDLE).reshape(len(padded), -1, matrix.packed_block)
         constant = self._build.constant
         self._stored[matrix] = constant(codes, f"{name}_int8"), constant(matrix.scales, "scale")
         if (mixing := matrix.mixing) not in self._mixings:
@@ -125,8 +131,10 @@ class MatrixWriter:
         self, layer: Layer, data: ir.Value, matrix: Matrix, result: ir.Value, *, in_integers: bool
     ) -> None:
         build, mixed = self._build, self._mix(data, matrix.mixing)
-        multiply = self._in_integers if in_integers else self._packed if self._is_packed else self._in_floats
-        product = multiply(mixed, matrix)
+        if in_integers:
+            product = self._in_integers(*self._round(mixed, layer.reads_raw_input), matrix)
+        else:
+            product = self._packed(mixed, matrix) if self._is_packed else self._in_floats(mixed, matrix)
         if layer.gain[0] != 1:
             product = build("Mul", product, build.setting(layer.gain[0], np.float32))
         if not (bias := layer.offset + layer.gain * matrix.at_shift).any():
@@ -150,9 +158,9 @@ class MatrixWriter:
                 node.outputs[0], functools.reduce(functools.partial(self._build, "Sub"), owed, total)
             )
 
-    def _in_integers(self, mixed: ir.Value, matrix: Matrix) -> ir.Value:
+    def _in_integers(self, rounded: ir.Value, peaks: ir.Value, matrix: Matrix) -> ir.Value:
         """The CPU provider runs all this as one MatMulIntegerToFloat."""
-        build, (codes, scales), (rounded, peaks) = self._build, self._stored[matrix], self._round(mixed)
+        build, (codes, scales) = self._build, self._stored[matrix]
         build.name(sums := build("MatMulInteger", rounded, codes, build.setting(_MIDDLE, np.uint8)))
         scales = build("Mul", peaks, build("Mul", scales, build.setting(1 / rounding.LARGEST, np.float32)))
         return build("Mul", build("Cast", sums, to=FLOAT), scales)
@@ -166,9 +174,9 @@ class MatrixWriter:
     def _packed(self, mixed: ir.Value, matrix: Matrix) -> ir.Value:
         """Float arithmetic that keeps the weight in 8 bits in a GPU's memory."""
         build, (codes, scales), (inputs, outputs) = self._build, self._stored[matrix], matrix.codes.shape
-        repeats = build.setting([1, -(-inputs // _PACKED_BLOCK)])
+        repeats = build.setting([1, -(-inputs // matrix.packed_block)])
         by_block = build("Tile", build("Unsqueeze", scales, axes=[1]), repeats)
-        layout = {"K": inputs, "N": outputs, "bits": 8, "block_size": _PACKED_BLOCK}
+        layout = {"K": inputs, "N": outputs, "bits": 8, "block_size": matrix.packed_block}
         build.name(product := build("com.microsoft::MatMulNBits", mixed, codes, by_block, **layout))
         return product
 
@@ -200,16 +208,25 @@ class MatrixWriter:
         if mixing.block == 1:
             return rows
         rotation = build("Cast", build.setting(_hadamard(mixing.block), np.int8), to=FLOAT)
-        blocks = build("MatMul", build("Reshape", rows, build.setting([-1, mixing.block])), rotation)
-        keeps_zeros = {"allowzero": 1} if build.opset >= 14 else {}
-        return build("Reshape", blocks, build("Shape", rows), **keeps_zeros)
+        shape = build("Shape", rows)
+        if build.opset >= 14:
+            blocks = build("Reshape", rows, build.setting([-1, mixing.block]))
+            return build("Reshape", build("MatMul", blocks, rotation), shape, allowzero=1)
+        # Here a size of zero means "as before", so an empty input needs its other axes left in place.
+        leading = build("Slice", shape, build.setting([0]), build.setting([-1]))
+        split = build.setting([len(mixing.gain) // mixing.block, mixing.block])
+        blocks = build("Reshape", rows, build("Concat", leading, split, axis=0))
+        return build("Reshape", build("MatMul", blocks, rotation), shape)
 
-    def _round(self, rows: ir.Value) -> tuple[ir.Value, ir.Value]:
+    def _round(self, rows: ir.Value, may_have_nan: bool) -> tuple[ir.Value, ir.Value]:
         """The codes, and each row's largest magnitude."""
         build = self._build
         if rows not in self._rounded:
             peaks = build("ReduceMax", build("Abs", rows), axes=[-1])
             peaks = build("Add", peaks, build.setting(rounding.TINY, np.float32))
+            if may_have_nan:  # ReduceMax overlooks one among numbers, and the result would look right
+                total = build("ReduceSum", rows, axes=[-1])
+                peaks = build("Add", peaks, build("Sub", total, total))
             step, zero = build.setting(1 / rounding.LARGEST, np.float32), build.setting(_MIDDLE, np.uint8)
             self._rounded[rows] = build("QuantizeLinear", build("Div", rows, peaks), step, zero), peaks
         return self._rounded[rows]

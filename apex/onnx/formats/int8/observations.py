@@ -89,15 +89,16 @@ class Observations:
         pads = np.reshape(get("pads") or np.stack([(spans - 1) // 2, spans // 2]) * is_same, (2, -1))
         padded = np.pad(data, [(0, 0), (0, 0), *pads.T])
         windows = np.lib.stride_tricks.sliding_window_view(padded, tuple(spans), tuple(range(2, data.ndim)))
-        windows = windows[(..., *(slice(None, None, n) for n in (*strides, *steps)))]
-        windows = np.moveaxis(windows, 1, len(kernel) + 1)
+        taken = tuple(slice(None, None, step) for step in (1, 1, *strides, *steps))
+        windows = np.moveaxis(windows[taken], 1, len(kernel) + 1)
         grid = windows.shape[: len(kernel) + 1]
         places = self._places(int(np.prod(grid)), data.shape[1] * int(kernel.prod()))
         return windows[np.unravel_index(places, grid)].reshape(len(places), -1)
 
 
 def _rows_wanted(width: int) -> int:
-    return min(max(_ELEMENTS // width, _FEWEST_ROWS), _MOST_ROWS)
+    fewest = min(_FEWEST_ROWS, 2 * _ELEMENTS // width + 1)
+    return min(max(_ELEMENTS // width, fewest), _MOST_ROWS)
 
 
 def _groups(layer: Layer) -> int:

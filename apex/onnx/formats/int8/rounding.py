@@ -16,6 +16,7 @@ TINY = 1e-30
 # limits of that. Few rows leave many directions unseen.
 _DAMPING, _DAMPINGS = 2.0, (0.01, 4.0)
 _WIDEST = 1536  # inputs that make up for each other. Time grows with its cube.
+_MOST_PASSING = 8192 * _WIDEST  # elements. Beyond that, the runs get shorter.
 _BLOCK = 64
 
 
@@ -39,7 +40,7 @@ def feedback(rows: np.ndarray, taps: int = 1) -> Feedback:
     order = _loudest_first(variances.sum(0)[channel])
     # The guess: channels are independent, and the taps of each are as alike as those of all the others.
     usual, likeness = (variances + variances.mean(1, keepdims=True)) / 2 + TINY, _likeness(by_tap)
-    runs = -(-inputs // _WIDEST)
+    runs = -(-inputs // min(max(_MOST_PASSING // (groups * inputs), 2 * _BLOCK), _WIDEST))
     width, passing = 2 * -(-inputs // (2 * runs)), []
     for start in range(0, inputs, width):
         run = order[start : start + width][::-1]  # which makes the lower factor an upper one

@@ -38,7 +38,7 @@ class Weights:
         for weight, readers in self.readers.items():
             if reason := _bar(weight, readers, source.kept, calibration.ranges.reached, exact):
                 self.barred[weight] = reason
-        self.layers = self._find_layers()
+        self.layers = self._find_layers(source.model.graph)
         maps = grids.families(self._nodes, [layer for layer in self.layers if layer.is_convolution])
         watched = {*maps, *map(grids.before_rectifier, maps)}
         seen = Observations(source.model, calibration, self.layers, watched)
@@ -63,8 +63,8 @@ class Weights:
         allowed = (weight for weight in self.readers if weight not in self.barred)
         return sorted(allowed, key=lambda weight: min(places[node] for node in self.readers[weight]))
 
-    def _find_layers(self) -> list[Layer]:
-        layers, others = find_layers(node for node in self._nodes if op_of(node) in ops.PRODUCTS)
+    def _find_layers(self, graph: ir.Graph) -> list[Layer]:
+        layers, others = find_layers(graph)
         self.in_floats |= {node: Reason(Cause.UNSUPPORTED, why) for node, why in others.items()}
         self.layers = [x for x in layers if x.weight in self.readers and x.weight not in self.barred]
         # An integer kernel is made for the grid of one input.

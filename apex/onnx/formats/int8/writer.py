@@ -43,9 +43,10 @@ class Int8Writer:
         self._slight = _smallest(self._coded)
         large = (v for v in self._fp32.graph.initializers.values() if size_of(v) >= _SMALL_IN_FP32)
         self._halved = {*self._coded, *(v for v in large if is_float32(v) and v.name not in self._exact)}
-        work = calibration.ranges.multiply_adds
+        work, seams = calibration.ranges.multiply_adds, {unit.name: unit.seam for unit in half.ladder[0]}
+        names = [name_of(layer.node) for layer in self._integer]
         self.ladder = [
-            [Unit(_EIGHT_BITS, name_of(layer.node), work[name_of(layer.node)]) for layer in self._integer],
+            [Unit(_EIGHT_BITS, name, work[name], seams.get(name, 0)) for name in names],
             [Unit(_SIXTEEN_BITS, name_of(weight), size_of(weight)) for weight in self._coded],
             [
                 Unit(STORED_IN_FP32, name_of(weight), size_of(weight))
@@ -65,7 +66,8 @@ class Int8Writer:
         wide = dict.fromkeys(sorted(_fallen(choice, STORED_IN_FP32)), "loses accuracy in 16 bits")
         hurt = _fallen(choice, _SIXTEEN_BITS) | wide.keys()
         largest = {node: weight for weight in sorted(readers, key=size_of) for node in readers[weight]}
-        forms, reasons = {}, {}
+        forms: dict[str, str] = {}
+        reasons: dict[str, Reason] = {}
         for node in self._fp32.graph.all_nodes():
             name, weight, is_product = name_of(node), largest.get(node), op_of(node) in ops.PRODUCTS
             if weight is None:
