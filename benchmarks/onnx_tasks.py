@@ -266,7 +266,9 @@ def t5() -> Task:
             f"{sum(error > 2e-2 for error in errors)} of {len(errors)} past 2e-2, the worst {max(errors):.1e}"
         )
 
-    return Task(source, subject.inputs[:SAMPLES], judge, {"provider": "webgpu"})
+    return Task(
+        source, subject.inputs[:SAMPLES], judge, {"provider": "webgpu", "metric": onnx_webgpu.unpadded_error}
+    )
 
 
 TASKS: dict[str, Callable[[], Task]] = {

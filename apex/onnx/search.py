@@ -10,6 +10,7 @@ inputs give the same file.
 import bisect
 import itertools
 import math
+import statistics
 from collections.abc import Callable, Sequence
 
 from apex.onnx.formats.base import STORED_IN_FP32, Choice, Unit
@@ -28,6 +29,7 @@ LARGEST_SIZE = 0.65
 _FEW_ELEMENTS = 256  # whose size nobody minds
 _FIRST_GROUPS = 8
 _FEWEST_GROUPS, _MOST_GROUPS = 16, 48
+_FITTED_CASES = 5
 _BUDGET = 2_500_000_000  # elements that the measuring of groups may read
 
 
@@ -38,6 +40,9 @@ class Search:
         self._trials, self._writer, self._room, self._is_strict = trials, trials.writer, room, is_strict
         self._aim = _AIM if trials.needs_headroom else 1.0
         self._most_groups = min(max(_BUDGET / max(work, 1), _FEWEST_GROUPS), _MOST_GROUPS)
+        # A fitted format errs even with all arithmetic in floats, and on one case that blurs a group's cost.
+        affordable = int(_FITTED_CASES * _BUDGET / max(work * self._most_groups, 1))
+        self._most_cases = 1 if trials.needs_headroom else min(max(affordable, 1), _FITTED_CASES)
         self._second_chances = int(self._most_groups // 8)
 
     def choose(self, *, is_last_resort: bool) -> Choice:
@@ -69,12 +74,21 @@ class Search:
         return choice
 
     def _start(self) -> Choice:
-        """A provider that adds in 16 bits errs so much on any input that no spike must magnify that."""
-        early = self._writer.before_spikes
-        if not (early and isinstance(self._trials.runtime, Provider)):
+        """Ahead of a spike, only so much may be lost on a typical input that a rare one can magnify it.
+
+        That matters on a provider, which may add in 16 bits and then errs several times as much.
+        """
+        trials, early, limit = self._trials, self._writer.before_spikes, 1 / _SPIKE_GAIN
+        if not (early and isinstance(trials.runtime, Provider)):
             return frozenset()
-        least = min((errors.share for errors in self._trials.results(frozenset())), default=0.0)
-        return early if least * _SPIKE_GAIN > 1 else frozenset()
+        shares = [errors.share for errors in trials.results(frozenset())]
+        if not shares or (typical := statistics.median_low(shares)) <= limit:
+            return frozenset()
+        case, units = shares.index(typical), tuple(unit for unit in self._writer.ladder[0] if unit in early)
+        limit = math.hypot(trials.share_on(early, case), limit)
+        groups, likely = self._cheapest_first(early, units, [case], limit)
+        choices = (early.difference(*groups[:count]) for count in range(likely, 0, -1))
+        return next((choice for choice in choices if trials.share_on(choice, case) <= limit), early)
 
     def _with_fewest_weights(self, choice: Choice, units: Sequence[Unit]) -> Choice | None:
         for limit in dict.fromkeys((_AIM, (1 + _AIM) / 2, 0.9 if self._trials.needs_headroom else 1)):
@@ -101,7 +115,8 @@ class Search:
 
         if trials.holds(everything := base.difference(units), limit):
             return everything
-        groups, likely = self._cheapest_first(base, tuple(units), limit)
+        cases, hardness = trials.hardest(everything, self._most_cases)
+        groups, likely = self._cheapest_first(base, tuple(units), cases, hardness * limit)
 
         def is_too_many(count: int) -> bool:
             return not trials.holds(without(groups[:count]), limit)
@@ -113,18 +128,19 @@ class Search:
             taken += [group] if trials.holds(without([*taken, group]), limit) else []
         return without(taken) if taken or trials.holds(without([]), 1) else base
 
-    def _cheapest_first(self, base: Choice, units: Group, limit: float) -> tuple[list[Group], int]:
+    def _cheapest_first(
+        self, base: Choice, units: Group, cases: Sequence[int], limit: float
+    ) -> tuple[list[Group], int]:
         """The groups that may fit, and how many of them are likely to fit together.
 
-        They are measured on one case. The squares of independent errors add up.
+        They are measured on these cases. The squares of independent errors add up.
         """
         trials = self._trials
-        case, hardness = trials.hardest(base.difference(units))
-        floor = trials.share_on(base, case) ** 2
-        room = max((hardness * limit) ** 2 - floor, limit**2 / 16)
+        floor = trials.share_on(base, *cases) ** 2
+        room = max(limit**2 - floor, limit**2 / 16)
 
         def cost(group: Group) -> float:
-            return max(trials.share_on(base.difference(group), case) ** 2 - floor, 0.0)
+            return max(trials.share_on(base.difference(group), *cases) ** 2 - floor, 0.0)
 
         def ranked(groups: list[Group]) -> tuple[list[Group], int]:
             groups = sorted(

@@ -43,16 +43,17 @@ class Trials:
             return False
         return not self.needs_headroom or projected(results) <= 1
 
-    def hardest(self, choice: Choice) -> tuple[int, float]:
-        """A case, and its error over that of all cases. That is 1 unless they count together."""
+    def hardest(self, choice: Choice, most: int) -> tuple[list[int], float]:
+        """One case, or some where they count together, and their error over that of all cases."""
         is_pooled = any(criterion.measure.root for criterion in self._calibration.judge.criteria)
         overall = worst_share(self.results(choice, math.inf if is_pooled else 0))
         shares = {number: worst_share([errors]) for number, errors in self._results[choice].items()}
-        number = max(shares, key=shares.__getitem__)
-        return number, shares[number] / overall if 0 < overall < math.inf else 1.0
+        numbers = heapq.nlargest(most if is_pooled else 1, shares, key=shares.__getitem__)
+        return numbers, self.share_on(choice, *numbers) / overall if 0 < overall < math.inf else 1.0
 
-    def share_on(self, choice: Choice, number: int) -> float:
-        return worst_share([self._run(choice, [number], math.inf)[number]])
+    def share_on(self, choice: Choice, *numbers: int) -> float:
+        found = self._run(choice, numbers, math.inf)
+        return worst_share([found[number] for number in numbers])
 
     @contextlib.contextmanager
     def opened(self, choice: Choice) -> Iterator[Callable[[Case | Stream], Errors]]:

@@ -1,6 +1,7 @@
 """Files that are chosen and checked on WebGPU, which computes in real fp16. `make test-webgpu` runs this."""
 
 import os
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -126,3 +127,76 @@ def test_export_onnx(on_webgpu, options):
     x = torch.randn(2, 5, 32)
     actual = on_webgpu({"src": (x.half() if "io" in options else x).numpy()})
     assert error(actual, model(x).detach().numpy()) < 2e-2
+
+
+SUMS_INSIDE = {
+    "pool": ("[1, 4, 1, 1]", "y = GlobalAveragePool(r)"),
+    "mean": ("[1, 4, 1, 1]", "y = ReduceMean <axes = [2, 3]> (r)"),
+    "softmax": ("[4, keys]", "flat = Flatten <axis = 2> (r)  s = Mul(flat, gain)  y = Softmax(s)"),
+}
+
+
+@pytest.mark.parametrize("op", SUMS_INSIDE)
+def test_a_sum_inside_an_operator_holds_though_no_provider_is_named(on_webgpu, worker_in_process, op):
+    shape, ending = SUMS_INSIDE[op]
+    write(
+        f"g (float[1, 2, 512, 512] x) => (float{shape} y) {{ h = Conv(x, a) r = Abs(h) {ending} }}",
+        a=normal(4, 2, 1, 1),
+        gain=np.float32(0.01),
+    )
+    assert shrink({"x": normal(1, 2, 512, 512)}).half_products == 1
+    feeds = {"x": normal(1, 2, 512, 512)}
+    assert error(on_webgpu(feeds), run(SOURCE, feeds)[0]) < 1e-2
+
+
+def test_a_neuron_that_no_sample_fires_magnifies_no_long_sum(on_webgpu, worker_in_process):
+    """The samples hold their tolerance with the long sum in fp16. An input that just fires it does not."""
+    first, long, up, down = weight(64, 2048), weight(2048, 64), weight(), weight(scale=0.1)
+    up[:, 0], down[0] = 0, 0
+    up[0, 0], down[0, 0] = 50, 50
+    write(
+        """g (float[n, 64] x) => (float[n, 64] y) {
+            wide = MatMul(x, first)  [long] h = MatMul(wide, long)
+            p = Gemm(h, up, bias)  r = Relu(p)  f = MatMul(r, down)  y = Add(h, f)
+        }""",
+        first=first,
+        long=long,
+        up=up,
+        down=down,
+        bias=np.float32([-250] + [0] * 63),
+    )
+    report = shrink(*(rows() for _ in range(5)), provider="webgpu")
+    assert report.verified and "long" in report.kept_fp32
+    x, direction = normal(64, 64), (first @ long)[:, 0]
+    x += np.outer(5.5 - x @ direction, direction) / (direction @ direction)
+    assert error(on_webgpu({"x": x}), run(SOURCE, {"x": x})[0]) < 2e-2
+
+
+def test_an_option_reaches_the_provider():
+    onnx.save(mlp(), SOURCE)
+    assert shrink(provider="webgpu", provider_options={"preferredLayout": "NCHW"}).verified
+    with pytest.raises(VerificationError, match="does not start .* with the options .*sideways"):
+        shrink(provider="webgpu", provider_options={"preferredLayout": "sideways"})
+
+
+def test_no_file_is_deleted_while_a_session_maps_it(worker_in_process, monkeypatch):
+    """Windows refuses that. The table stays mapped, because the provider leaves its reader to the CPU."""
+    unlink, mapped = os.unlink, []
+
+    def checking_unlink(path, **options):
+        mapped.extend(
+            line
+            for line in Path("/proc/self/maps").read_text().splitlines()
+            if line.endswith(f"/{Path(path).name}") and os.getcwd() in line
+        )
+        unlink(path, **options)
+
+    monkeypatch.setattr(os, "unlink", checking_unlink)
+    write(
+        """g (float[n, 64] x) => (float[n, 64] y, int64[1024] z) {
+            y = MatMul(x, a)  size = Size(x)  z = Mod(table, size)
+        }""",
+        a=weight(),
+        table=np.arange(1024),
+    )
+    assert shrink(provider="webgpu").verified and not mapped

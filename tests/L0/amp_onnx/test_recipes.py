@@ -32,7 +32,9 @@ def test_fine_tune_and_serve(path, monkeypatch, capsys):
     recipe = runpy.run_path(str(EXAMPLES / "fine_tune_and_serve.py"))
     tokenizer = saved_tokenizer(recipe["TEXTS"], path.parent)
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "num_hidden_layers": 1}
-    transformers.BertModel(transformers.BertConfig(len(tokenizer), **sizes)).save_pretrained(path.parent)
+    transformers.BertModel(transformers.BertConfig(vocab_size=len(tokenizer), **sizes)).save_pretrained(
+        path.parent
+    )
     run_main(recipe, monkeypatch, path, "--learning-rate", "3e-3", "--epochs", "30")
     assert "unverified" not in capsys.readouterr().out
     answers = recipe["serve"](path, tokenizer)(recipe["TEXTS"])
