@@ -1,4 +1,4 @@
-"""amp.export_onnx without a provider, on nine models: its result, time and memory. Prints a Markdown table.
+"""amp.export_onnx without a provider, on ten models: its result, time and memory. Prints a Markdown table.
 
 The error is that of the emulator, on an input that the export never saw.
 """

@@ -1,4 +1,4 @@
-"""Nine models, each with an example and an unseen input of another size, and what the benchmarks share."""
+"""Ten models, each with an example and an unseen input of another size, and what the benchmarks share."""
 
 import contextlib
 import os
@@ -100,6 +100,7 @@ MODELS: dict[str, Callable[[], Subject]] = {
     ),
     "distilgpt2": lambda: text(transformers.AutoModelForCausalLM, "distilbert/distilgpt2", use_cache=False),
     "dinov2-small": lambda: vision(transformers.AutoModel, "facebook/dinov2-small"),
+    "t5-small": lambda: text(transformers.T5EncoderModel, "google-t5/t5-small"),
     "flan-t5-small": lambda: text(transformers.T5EncoderModel, "google/flan-t5-small"),
     "flan-t5-base": lambda: text(transformers.T5EncoderModel, "google/flan-t5-base"),
     "whisper-tiny": lambda: whisper("openai/whisper-tiny"),

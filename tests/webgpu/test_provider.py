@@ -200,3 +200,17 @@ def test_no_file_is_deleted_while_a_session_maps_it(worker_in_process, monkeypat
         table=np.arange(1024),
     )
     assert shrink(provider="webgpu").verified and not mapped
+
+
+def test_the_weights_of_ended_sessions_do_not_pile_up(monkeypatch):
+    def resident_bytes():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+    monkeypatch.setattr(providers, "_MOST_KEPT_BYTES", 0)
+    write("g (int64[n] ids) => (float[n, 1024] y) { y = Gather(table, ids) }", table=normal(10_000, 1024))
+    provider, readings = providers.Provider("webgpu", {}), []
+    for _ in range(10):
+        with provider.open_file(Path(SOURCE)) as session:
+            session({"ids": np.arange(3)})
+        readings.append(resident_bytes())
+    assert readings[-1] - readings[1] < 4 * os.path.getsize(SOURCE)

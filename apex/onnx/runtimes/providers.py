@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import glob
 import importlib
 import json
 import pkgutil
@@ -34,6 +35,7 @@ _HOW_TO_GET = {
     "dml": "pip install onnxruntime-directml in place of onnxruntime",
     "openvino": "pip install onnxruntime-openvino in place of onnxruntime",
 }
+_MOST_KEPT_BYTES = 1 << 28
 _COPIES = {"Cast", "MemcpyFromHost", "MemcpyToHost"}
 _PRODUCT = """
 <ir_version: 8, opset_import: ["": 17]>
@@ -72,7 +74,8 @@ class Provider:
         if not self._devices and self.name not in onnxruntime.get_available_providers():
             raise self._missing("is not available")
         # While a session lives, a GPU's provider keeps its compiled kernels. This one maps no file.
-        self._first = self._start() if self.name != CPU or settings else None
+        self._keeper = self._start() if self.name != CPU or settings else None
+        self._loaded_bytes = 0
 
     def can_run(self, model: ir.Model, cases: Sequence[Case]) -> bool:
         try:
@@ -102,6 +105,7 @@ class Provider:
         The session ends with the block, since Windows cannot delete a file that is still mapped.
         """
         release_memory()
+        self._make_room(path)
         held: list[Run] = []
         unplaced = [] if model is None or self.name == CPU else [model]
 
@@ -121,6 +125,14 @@ class Provider:
         finally:
             held.clear()
             session = None
+
+    def _make_room(self, path: Path) -> None:
+        """WebGPU also keeps the weights of each session that has ended, until the last one ends."""
+        if self._keeper and self._loaded_bytes > _MOST_KEPT_BYTES:
+            self._keeper, self._loaded_bytes = None, 0
+            self._keeper = self._start()
+        with_data = path.parent.glob(f"{glob.escape(path.name)}*")
+        self._loaded_bytes += sum(file.stat().st_size for file in with_data)
 
     def _devices_of(self, plugin: Any) -> list[Any]:
         """Providers that are packages of their own, as WebGPU is, have to be registered."""
