@@ -52,7 +52,10 @@ TOTALS = frozenset({"CumSum", "ReduceL1", "ReduceL2", "ReduceSum", "ReduceSumSqu
 # These divide the sum again, but a runtime may hold it in the type of the input until then.
 MEANS = frozenset({"AveragePool", "GlobalAveragePool", "ReduceMean"})
 MEANS_OF_SQUARES = frozenset(
-    {"GlobalLpPool", "InstanceNormalization", "LpNormalization", "LpPool", "MeanVarianceNormalization"}
+    {
+        *("GlobalLpPool", "GroupNormalization", "InstanceNormalization", "LpNormalization"),
+        *("LpPool", "MeanVarianceNormalization"),
+    }
 )
 SOFTMAXES = frozenset({"LogSoftmax", "Softmax"})
 STEPS = frozenset({"Ceil", "Floor", "Round"})

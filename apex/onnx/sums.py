@@ -30,11 +30,11 @@ def summed_axes(node: ir.Node, shapes: Sequence[Shape], settings: Sequence[Any])
         return {0: list(range(ranks[0]))[get("axis", 1) :] if is_flattened else [get("axis", -1)]}
     if op in ("GlobalAveragePool", "GlobalLpPool", "InstanceNormalization"):
         return {0: list(range(2, ranks[0]))}
+    if op in ("GroupNormalization", "LayerNormalization", "RMSNormalization"):
+        return {0: list(range(ranks[0]))[get("axis", 1 if op.startswith("Group") else -1) :]}
     if op in ops.TOTALS | ops.MEANS | ops.MEANS_OF_SQUARES and "kernel_shape" not in node.attributes:
         axes = node.attributes.get_ints("axes") or (() if setting is None else setting.reshape(-1).tolist())
         return {0: list(axes or range(ranks[0]))}
-    if op in ("GroupNormalization", "LayerNormalization", "RMSNormalization"):
-        return {0: list(range(ranks[0]))[get("axis", 1 if op.startswith("Group") else -1) :]}
     if op.startswith("Scatter") and node.attributes.get_string("reduction", "none") == "add":
         return {1: [get("axis", 0)]}
     return {}

@@ -6,8 +6,10 @@ from L0.run_onnx.models import (
     RESULT,
     SOURCE,
     assert_right,
+    error,
     normal,
     rows,
+    run,
     run_rounded,
     run_with_narrow_sums,
     shrink,
@@ -156,6 +158,22 @@ def test_class_numbers_in_a_float_output_are_not_made_fp16():
     shrink({"x": classes[:6]}, io="fp16")
     y, best = run_rounded(RESULT, {"x": np.float16(classes[[2049, 2999]])})
     assert y[:, 1].tolist() == [2049, 2999] and best.dtype == np.float16
+
+
+def test_ids_in_a_float_input_are_not_made_fp16():
+    text = "g (float[n] x) => (float[n, 8] y) { ids = Cast <to = 7> (x)  y = Gather(table, ids) }"
+    write(text, table=normal(4000, 8))
+    shrink({"x": np.float32([5, 1, 9])}, io="fp16")
+    feeds = {"x": np.float32([2049, 3999])}
+    assert error(run(RESULT, feeds)[0], run(SOURCE, feeds)[0]) < 1e-2
+
+
+@pytest.mark.parametrize("norm", ["InstanceNormalization", "GroupNormalization <num_groups = 2>"])
+def test_a_norm_over_a_map_of_any_size(norm):
+    text = f"g (float[1, 2, n, n] x) => (float[1, 4, n, n] y) {{ h = Conv(x, a) y = {norm}(h, gain, bias) }}"
+    write(text, 21, a=normal(4, 2, 1, 1), gain=normal(4), bias=normal(4))
+    assert shrink({"x": normal(1, 2, 8, 8)}).half_products == 1 and types_of(norm.split()[0]) == ["float"]
+    assert_right({"x": normal(1, 2, 512, 512)}, runners=[run])
 
 
 NORM = """mean = ReduceMean <axes = [-1]> (h)  c = Sub(h, mean)  square = Pow(c, two)

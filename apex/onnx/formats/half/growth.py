@@ -84,6 +84,8 @@ def keep_counts(evidence: Evidence, found: Findings, sizes: Collection[ir.Node])
             counts += [result] if evidence.bounds[result].size > evidence.last_whole else []
     cases, others = evidence.calibration.cases, []
     for value in filter(is_float32, evidence.graph.inputs):
+        if _becomes_an_integer(value):
+            found.unbounded.add(name_of(value))
         arrays = [x for case in cases if is_float(x := case.feeds[name_of(value)]) and x.size]
         if arrays and all(map(is_whole, arrays)) and (peak := max(map(peak_of, arrays))) > 1:
             is_count = all(map(is_sorted, arrays)) and any(x.size == 1 or np.ptp(x) for x in arrays)
@@ -96,6 +98,16 @@ def keep_counts(evidence: Evidence, found: Findings, sizes: Collection[ir.Node])
         evidence.graph, others, lambda node, _: is_whole(sketches.get(name_of(node), np.array(0.5)))
     )
     _keep_readers(whole, _WHOLE, evidence, found)
+
+
+def _becomes_an_integer(value: ir.Value) -> bool:
+    """As an id does that is passed as a float."""
+
+    def moves(node: ir.Node) -> bool:
+        return op_of(node) in ops.MOVES and is_float32(node.outputs[0])
+
+    types = (node.outputs[0].dtype for node in downstream([value], moves) if op_of(node) == "Cast")
+    return any(dtype and dtype.is_integer() and dtype.bitwidth > 8 for dtype in types)
 
 
 def _makes_counts(node: ir.Node, evidence: Evidence, is_size: bool) -> bool:
