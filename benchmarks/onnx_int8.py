@@ -2,9 +2,10 @@
 
     make bench-int8
 
-Each route gets the same 16 samples, and its file is judged on 24 other inputs, with none of apex's code. Speed is
-against the fp32 file on onnxruntime's CPU provider, on one thread, in turns. Each of onnxruntime's quantisers is
-tried with several settings, and the one with the least error on those very inputs is shown.
+Each converter gets the same 16 samples, and its file is judged on 24 other inputs, with none of apex's code.
+Speed is against the fp32 file on onnxruntime's CPU provider, on one thread, in turns. Each of onnxruntime's
+quantisers is tried with several settings, and the one with the least error on those very inputs is shown.
+Of settings within 5% of that error, it is the fastest.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import contextlib
 import itertools
 import logging
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -31,6 +33,7 @@ from onnx_inputs import Arrays, photographs, token_batches
 from onnx_models import CACHE, FirstOutput, print_table, watching_memory
 from onnx_sessions import on_cpu, size_of
 from onnxruntime import quantization
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 
 SAMPLES, OTHERS = 16, 24
 
@@ -43,7 +46,9 @@ class Subject(NamedTuple):
 
 
 MODELS = {
-    "all-MiniLM-L6-v2": Subject(transformers.AutoModel, "sentence-transformers/all-MiniLM-L6-v2", "embeddings"),
+    "all-MiniLM-L6-v2": Subject(
+        transformers.AutoModel, "sentence-transformers/all-MiniLM-L6-v2", "embeddings"
+    ),
     "flan-t5-small": Subject(transformers.T5EncoderModel, "google/flan-t5-small", "embeddings"),
     "distilbert-sst2": Subject(
         transformers.AutoModelForSequenceClassification,
@@ -52,7 +57,9 @@ MODELS = {
     ),
     "distilgpt2": Subject(transformers.AutoModelForCausalLM, "distilbert/distilgpt2", "best tokens"),
     "dinov2-small": Subject(transformers.AutoModel, "facebook/dinov2-small", "embeddings", False),
-    "resnet-50": Subject(transformers.AutoModelForImageClassification, "microsoft/resnet-50", "classes", False),
+    "resnet-50": Subject(
+        transformers.AutoModelForImageClassification, "microsoft/resnet-50", "classes", False
+    ),
 }
 
 
@@ -67,7 +74,10 @@ class Result(NamedTuple):
 def inputs_of(subject: Subject) -> list[Arrays]:
     if not subject.takes_text:
         return photographs(SAMPLES, OTHERS)
-    return [{key: batch[key] for key in ("input_ids", "attention_mask")} for batch in token_batches(subject.name, SAMPLES + OTHERS)]
+    return [
+        {key: batch[key] for key in ("input_ids", "attention_mask")}
+        for batch in token_batches(subject.name, SAMPLES + OTHERS)
+    ]
 
 
 def exported(label: str, subject: Subject, example: Arrays) -> Path:
@@ -77,52 +87,84 @@ def exported(label: str, subject: Subject, example: Arrays) -> Path:
         model.config.use_cache = False
         shapes = (tuple({0: "batch", 1: "length"} for _ in example),) if subject.takes_text else None
         tensors = tuple(map(torch.from_numpy, example.values()))
-        program = torch.onnx.export(FirstOutput(model, *example).eval(), tensors, input_names=list(example), dynamic_shapes=shapes, verbose=False)
-        onnxscript.optimizer.fold_constants(program.model, should_fold=lambda node: node.op_type == "Transpose", output_size_limit=1 << 30)
+        program = torch.onnx.export(
+            FirstOutput(model, *example).eval(),
+            tensors,
+            input_names=list(example),
+            dynamic_shapes=shapes,
+            verbose=False,
+        )
+        onnxscript.optimizer.fold_constants(
+            program.model, should_fold=lambda node: node.op_type == "Transpose", output_size_limit=1 << 30
+        )
         program.save(path, external_data=True)
     return path
 
 
-def judged(subject: Subject, fp32: Path, path: Path, inputs: Sequence[Arrays]) -> Result:
-    sessions, outputs, seconds = (on_cpu(path), on_cpu(fp32)), [], []
+def in_turns(
+    paths: Sequence[Path], inputs: Sequence[Arrays]
+) -> Iterator[tuple[list[np.ndarray], list[float]]]:
+    """For each input, each file's output and the CPU time of its second run."""
+    sessions = list(map(on_cpu, paths))
     for feeds in inputs:
-        pair, times = [], []
+        outputs, seconds = [], []
         for session in sessions:
-            session.run(None, feeds)
+            outputs.append(session.run(None, feeds)[0].astype(np.float64))
             start = time.thread_time()
-            pair.append(session.run(None, feeds)[0].astype(np.float64))
-            times.append(time.thread_time() - start)
-        seconds.append(times[1] / times[0])
-        for number, rows in enumerate(zip(*pair, strict=True)):
-            is_real = feeds["attention_mask"][number] == 1 if subject.takes_text and rows[0].ndim == 2 else ...
-            outputs.append([np.atleast_2d(side[is_real]) for side in rows])
-    squares = np.array([[side.var(-1).sum() for side in (actual - expected, expected)] for actual, expected in outputs]).sum(0)
-    if subject.task == "embeddings":
-        pooled = [[side.mean(0) if subject.takes_text else side[0] for side in pair] for pair in outputs]
-        task = f"cosine {min(a @ b / np.linalg.norm(a) / np.linalg.norm(b) for a, b in pooled):.4f}"
-    else:
-        task = f"{np.concatenate([a.argmax(-1) == b.argmax(-1) for a, b in outputs]).mean():.1%} of {subject.task}"
-    return Result(size_of(path) / size_of(fp32), float(np.median(seconds)), float(np.sqrt(squares[0] / squares[1])), task)
+            session.run(None, feeds)
+            seconds.append(time.thread_time() - start)
+        yield outputs, seconds
+
+
+def task_kept(subject: Subject, pairs: Sequence[Sequence[np.ndarray]]) -> str:
+    if subject.task != "embeddings":
+        return (
+            f"{np.concatenate([a.argmax(-1) == b.argmax(-1) for a, b in pairs]).mean():.1%} of {subject.task}"
+        )
+    pooled = [[side.mean(0) if subject.takes_text else side[0] for side in pair] for pair in pairs]
+    return f"cosine {min(a @ b / np.linalg.norm(a) / np.linalg.norm(b) for a, b in pooled):.4f}"
+
+
+def judged(subject: Subject, fp32: Path, path: Path, inputs: Sequence[Arrays]) -> Result:
+    pairs, speeds = [], []  # a pair is the actual and the expected rows of one text or picture
+    for feeds, (outputs, seconds) in zip(inputs, in_turns((path, fp32), inputs), strict=True):
+        speeds.append(seconds[1] / seconds[0])
+        for number, pair in enumerate(zip(*outputs, strict=True)):
+            has_padding = subject.takes_text and pair[0].ndim == 2
+            is_real = feeds["attention_mask"][number] == 1 if has_padding else ...
+            pairs.append([np.atleast_2d(side[is_real]) for side in pair])
+    wrong = sum((actual - expected).var(-1).sum() for actual, expected in pairs)
+    error = (wrong / sum(expected.var(-1).sum() for _, expected in pairs)) ** 0.5
+    return Result(size_of(path) / size_of(fp32), statistics.median(speeds), error, task_kept(subject, pairs))
 
 
 def with_apex(fp32: Path, samples: Sequence[Arrays], path: Path) -> Iterator[str]:
     (folder := path.with_name("samples")).mkdir()
     for number, feeds in enumerate(samples):
         np.savez(folder / f"{number}.npz", **feeds)
+    line = [sys.executable, "-m", "apex.onnx", fp32, path, "--samples", folder, "--precision", "int8"]
     before = os.times()
-    with subprocess.Popen([sys.executable, "-m", "apex.onnx", fp32, path, "--samples", folder, "--precision", "int8"], stdout=sys.stderr) as command:
-        with watching_memory(command.pid) as readings:
-            assert command.wait() == 0
+    with subprocess.Popen(line, stdout=sys.stderr) as command, watching_memory(command.pid) as readings:
+        if command.wait():
+            sys.exit(f"{fp32.name} was not converted.")
     seconds = sum(os.times()[2:4]) - sum(before[2:4])
     yield f"{seconds:.0f} s of CPU, {max(readings) / 1e6:.0f} MB for {size_of(fp32) / 1e6:.0f} MB"
 
 
 class Reader(quantization.CalibrationDataReader):
+    """It gives a range of the samples at a time, since a histogram takes only those of one shape together."""
+
     def __init__(self, samples: Sequence[Arrays]) -> None:
-        self._samples = iter(samples)
+        self._samples, self._pending = samples, iter(samples)
+
+    def __len__(self) -> int:
+        return len(self._samples)
+
+    def set_range(self, start_index: int, end_index: int) -> None:
+        self._pending = iter(self._samples[start_index:end_index])
 
     def get_next(self) -> Arrays | None:
-        return next(self._samples, None)
+        return next(self._pending, None)
 
 
 def prepared(fp32: Path) -> onnx.ModelProto:
@@ -134,8 +176,17 @@ def prepared(fp32: Path) -> onnx.ModelProto:
 
 def with_dynamic(fp32: Path, samples: Sequence[Arrays], path: Path) -> Iterator[str]:
     """With all operators, it also takes the convolutions, for which its weights must be unsigned."""
-    products, signed, unsigned = ["Gather", "MatMul"], quantization.QuantType.QInt8, quantization.QuantType.QUInt8
-    settings = [(products, True, False, signed), (products, False, False, signed), (products, True, True, signed), (None, True, False, unsigned)]
+    products, signed, unsigned = (
+        ["Gather", "MatMul"],
+        quantization.QuantType.QInt8,
+        quantization.QuantType.QUInt8,
+    )
+    settings = [
+        (products, True, False, signed),
+        (products, False, False, signed),
+        (products, True, True, signed),
+        (None, True, False, unsigned),
+    ]
     for operators, per_channel, reduce_range, kind in settings:
         quantization.quantize_dynamic(prepared(fp32), path, operators, per_channel, reduce_range, kind)
         if size_of(path) < size_of(fp32) / 2:  # otherwise it has left most weights as they were
@@ -143,9 +194,10 @@ def with_dynamic(fp32: Path, samples: Sequence[Arrays], path: Path) -> Iterator[
 
 
 def with_static(fp32: Path, samples: Sequence[Arrays], path: Path) -> Iterator[str]:
-    methods = quantization.CalibrationMethod
-    for method, operators in itertools.product((methods.MinMax, methods.Percentile), (["Conv", "Gather", "Gemm", "MatMul"], None)):
-        with contextlib.suppress(ValueError):  # a histogram takes only samples of one shape
+    methods = quantization.CalibrationMethod.MinMax, quantization.CalibrationMethod.Percentile
+    for method, operators in itertools.product(methods, (["Conv", "Gather", "Gemm", "MatMul"], None)):
+        notes = f"{method.name}, {'products only' if operators else 'all operators'}"
+        try:
             quantization.quantize_static(
                 prepared(fp32),
                 path,
@@ -154,8 +206,12 @@ def with_static(fp32: Path, samples: Sequence[Arrays], path: Path) -> Iterator[s
                 per_channel=True,
                 activation_type=quantization.QuantType.QUInt8,
                 calibrate_method=method,
+                extra_options={"CalibStridedMinMax": 1},
             )
-            yield f"{method.name}, {'products only' if operators else 'all operators'}"
+        except (IndexError, ValueError) as error:  # an attention mask's range overflows the histogram
+            print(f"{notes} fails: {error}")
+        else:
+            yield notes
 
 
 ROUTES: dict[str, Callable[[Path, Sequence[Arrays], Path], Iterator[str]]] = {
@@ -163,6 +219,12 @@ ROUTES: dict[str, Callable[[Path, Sequence[Arrays], Path], Iterator[str]]] = {
     "quantize_dynamic": with_dynamic,
     "quantize_static": with_static,
 }
+
+
+def best_of(results: Sequence[Result]) -> Result:
+    """The fastest of those whose errors are as good as the least."""
+    least = np.nanmin([result.error for result in results])
+    return max((result for result in results if result.error <= 1.05 * least), key=lambda r: r.speed)
 
 
 def measure(label: str, routes: Sequence[str]) -> dict[str, Result]:
@@ -173,9 +235,12 @@ def measure(label: str, routes: Sequence[str]) -> dict[str, Result]:
         with tempfile.TemporaryDirectory(dir=CACHE) as folder, contextlib.redirect_stdout(sys.stderr):
             results = []
             for notes in ROUTES[route](fp32, inputs[:SAMPLES], path := Path(folder, "int8.onnx")):
-                results.append(judged(subject, fp32, path, inputs[SAMPLES:])._replace(notes=notes))
-                print(label, route, results[-1])
-            best[route] = min(results, key=lambda result: np.nan_to_num(result.error, nan=np.inf))
+                try:
+                    results.append(judged(subject, fp32, path, inputs[SAMPLES:])._replace(notes=notes))
+                    print(label, route, results[-1])
+                except (Fail, InvalidArgument) as error:
+                    print(f"{label}, {route}, {notes}: the file does not run: {error}")
+            best[route] = best_of(results)
     return best
 
 
@@ -190,7 +255,12 @@ def plot(results: dict[str, dict[str, Result]], path: str) -> None:
     for route, colour in colours.items():
         axes.bar(0, 0, color=colour, label=route)
     axes.axhline(0.05, color="#b3261e", linestyle="--", linewidth=1, label="apex's tolerance")
-    axes.set(xlim=(0.5, None), yscale="log", xlabel="speed against fp32 (more is better)", ylabel="relative L2 error (less is better)")
+    axes.set(
+        xlim=(0.5, None),
+        yscale="log",
+        xlabel="speed against fp32 (more is better)",
+        ylabel="relative L2 error (less is better)",
+    )
     axes.grid(alpha=0.25)
     figure.legend(loc="outside right center", frameon=False)
     figure.savefig(path, dpi=110)

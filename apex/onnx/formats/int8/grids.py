@@ -13,8 +13,9 @@ import onnx_ir as ir
 from apex.onnx.formats.int8.layers import Layer, sole_reader
 from apex.onnx.graph import inputs_of, op_of, small_constant
 
-# On the samples' range. That of a residual sum is wide already, as its terms have to share their factors.
-_MARGIN, _SUM_MARGIN = 1.6, 1.2
+# On the samples' range, if that is trusted in full and if not at all.
+_MARGINS = (1.3, 1.8)
+_SUM_SHARE = 0.8  # of that. A residual sum's range is wide already, as its terms have to share their factors.
 _RISE = 0.4  # of a channel's spread
 _TELLING = 100_000  # positions, from which on a channel's range on the samples is trusted in full
 _QUIETEST = 0.05  # of the loudest channel
@@ -71,13 +72,14 @@ def fit(
     found: dict[ir.Value, Grid] = {}
     usable = {value: x.astype(np.float64) for value, x in ends.items() if np.isfinite(x).all()}
     for value in (value for value in maps if value in usable and value not in found):
-        margin = _SUM_MARGIN if len(maps[value]) > 2 else _MARGIN
+        trust = min(np.log(positions[value]) / np.log(_TELLING), 1)
+        margin = np.interp(1 - trust, (0, 1), _MARGINS) * (_SUM_SHARE if len(maps[value]) > 2 else 1)
         members = (m for m in usable if m in maps[value] and usable[m].shape == usable[value].shape)
         ranges = {member: _widened(member, usable, margin) for member in members}
         for member, own in ranges.items():
             if (other := _other_term(member)) in ranges:  # below this, their rectified sum is zero anyway
                 own[0] = np.maximum(own[0], -ranges[other][1])
-        factors = _factors(ranges, positions[value])
+        factors = _factors(ranges, trust)
         for member, (low, high) in ranges.items():
             step = ((high / factors).max() - (low / factors).min()) / 255 or 1e-6
             found[member] = Grid(factors, step, round(-(low / factors).min() / step))
@@ -92,11 +94,10 @@ def _widened(value: ir.Value, ends: Mapping[ir.Value, np.ndarray], margin: float
     return np.stack([low, np.minimum(high, _ceiling_of(value.producer()) or np.inf)])
 
 
-def _factors(ranges: Mapping[ir.Value, np.ndarray], positions: int) -> np.ndarray:
+def _factors(ranges: Mapping[ir.Value, np.ndarray], trust: float) -> np.ndarray:
     sizes = np.linalg.norm([np.abs(own).max(0) for own in ranges.values()], axis=0)
     if any((_ceiling_of(member.producer()) or np.inf) < np.inf for member in ranges):
         return np.ones_like(sizes)  # the top of the grid has to be the ceiling in every channel
-    trust = min(np.log(positions) / np.log(_TELLING), 1)
     return np.maximum(sizes / (sizes.max() or 1), _QUIETEST) ** trust
 
 

@@ -50,7 +50,9 @@ def rewritten(
             products.pass_on(node)
             maps.pass_on(node)
     build.place = model.graph[0]
-    for weight, decode in decoders.items():  # for any other reader
+    for weight, decode in decoders.items():
+        if all(reader in layers for reader in weight.consumers()):
+            continue  # no other reader needs it in floats
         whole = build("Transpose", decode(None), perm=[1, 0]) if weight in transposed else decode(None)
         model.graph.initializers[name_of(weight)].replace_all_uses_with(whole)
     return model
