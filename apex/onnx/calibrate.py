@@ -19,12 +19,12 @@ from apex.onnx.blame import TRACING_ADVICE, Blame
 from apex.onnx.criteria import Chooser, Criterion, is_label, require_outputs
 from apex.onnx.graph import is_float32, name_of, op_of, reads_of, small_constant
 from apex.onnx.job import PASSED, Callbacks, Case, Job, Picks, VerificationError, unverified
-from apex.onnx.judge import Judge, Rankings
+from apex.onnx.judge import Errors, Judge, Rankings, worst_share
 from apex.onnx.measures import Measure
 from apex.onnx.ranges import Ranges
 from apex.onnx.runtimes.emulator import Emulator, RunError
 from apex.onnx.runtimes.sessions import plain_outputs
-from apex.onnx.states import find_states
+from apex.onnx.states import State, find_states
 from apex.onnx.sums import term_count
 
 _MADE_UP_SAMPLES = 3
@@ -69,6 +69,7 @@ class Calibration:
         if job.options.verify and not job.origin:
             self._require_faithful()
         self.stream = self._record_stream() if self.states and given else None
+        self.drifting: State | None = None  # a doubtful state whose stream no choice can hold
         # A file is judged on the cases that took no part in a fit.
         self.fitting = self.cases[: len(given) - len(held_out)] if is_fitted else []
         self.cases = self.cases[len(self.fitting) :]
@@ -77,6 +78,16 @@ class Calibration:
         """From now on it is a sample."""
         self._add(case)
         self.cases[-1] = case
+
+    def give_up_doubtful_stream(self, results: Sequence[Errors]) -> bool:
+        """If only that misses the tolerance. A model that is never fed back must not be refused for it."""
+        steps = [errors for errors in results if not errors.is_stream]
+        if not (
+            self.stream and self.states[0].is_doubtful and worst_share(steps) <= 1 < worst_share(results)
+        ):
+            return False
+        self.stream, self.drifting = None, self.states[0]
+        return True
 
     def varied(self, seed: int) -> tuple[Case | None, str]:
         """An input that has taken no part in the choice, and the status of the check that it serves."""

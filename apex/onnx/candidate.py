@@ -157,6 +157,11 @@ class Candidate:
             checks[self._options.provider or "onnxruntime"] = loaded if compared == PASSED else compared
         else:
             checks |= {"onnxruntime": loaded, "rounded run": compared}
+        if state := self._calibration.drifting:
+            checks["stream"] = unverified(
+                f"single steps hold, but a long stream would not. If you feed {state.output!r} back as "
+                f"{state.input!r}, stay with fp32"
+            )
         if self._calibration.stream:
             checks[f"stream of {max(self._calibration.stream.checkpoints) + 1:,} steps"] = PASSED
         if not self._calibration.cannot_run and (branching := self._untaken_branch()):

@@ -45,6 +45,8 @@ def convert(job: Job, callbacks: Callbacks) -> Report:
         trials = Trials(writer, calibration, runtime, callbacks.announce, needs_headroom=not form.is_fitted)
         try:
             choice = _search(trials, source, calibration).choose(is_last_resort=seed > _RETRIES)
+            if calibration.give_up_doubtful_stream(trials.results(choice)):
+                continue
             candidate = Candidate(job, callbacks.announce, source, calibration, trials, provider, choice)
             if report := candidate.finish(seed, is_final=seed > _RETRIES):
                 return report

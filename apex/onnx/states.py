@@ -25,6 +25,7 @@ class State(NamedTuple):
     input: str
     output: str
     axis: int | None  # along which a cache grows
+    is_doubtful: bool  # it is the only output, and no name or sample speaks for it
 
 
 def carries(node: ir.Node, found: object = None) -> bool:
@@ -63,7 +64,7 @@ def _candidates(graph: ir.Graph, cases: Sequence[Case]) -> Iterator[tuple[tuple[
             axis = min(axes, default=None)
             if axis is not None and not (closeness == len(ways) and _grows(source, axis, pairs)):
                 continue
-            is_chained = any(np.array_equal(x, y) for (_, y), (x, _) in zip(pairs, pairs[1:], strict=False))
+            is_chained = any(_is_same(x, y) for (_, y), (x, _) in zip(pairs, pairs[1:], strict=False))
             is_named = names[1].startswith(names[0]) or names[1].endswith(names[0])
             is_sure = is_chained or (is_named and len(graph.outputs) > 1)
             is_slow = axis is None and all(peak_of(y - x) < _SLOW * peak_of(x) for x, y in pairs)
@@ -71,7 +72,12 @@ def _candidates(graph: ir.Graph, cases: Sequence[Case]) -> Iterator[tuple[tuple[
             if closeness:
                 depth = len(upstream([result]))  # the other outputs are computed from the new state
                 signs = is_sure, closeness, is_slow, likeness, -depth, -abs(place - other_place), -place
-                yield signs, State(*names, axis)
+                yield signs, State(*names, axis, not is_sure and axis is None and len(graph.outputs) == 1)
+
+
+def _is_same(a: np.ndarray, b: np.ndarray) -> bool:
+    """As far as two fp32 runtimes agree."""
+    return a.shape == b.shape and peak_of(a - b) <= 1e-4 * peak_of(b)
 
 
 def _moves(node: ir.Node, found: object) -> bool:

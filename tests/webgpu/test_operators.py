@@ -78,7 +78,10 @@ def passing_in_fp32():
 
 
 @pytest.mark.parametrize(("model", "feeds", "expected"), list(passing_in_fp32()))
-def test_operator(tmp_path, model, feeds, expected):
+def test_operator(tmp_path, monkeypatch, model, feeds, expected):
+    monkeypatch.setattr(
+        "apex.onnx.streams._MOST_STEPS", 8
+    )  # a lone Add looks like a state, and takes seconds
     onnx.save(model, tmp_path / "in.onnx")
     convert(tmp_path / "in.onnx", tmp_path / "out.onnx", samples=[feeds])
     onnx.checker.check_model(tmp_path / "out.onnx", full_check=True)

@@ -7,15 +7,20 @@ import pytest
 from L0.run_onnx.models import (
     RESULT,
     SOURCE,
+    assert_right,
     error,
     mlp,
     normal,
+    refused,
     rows,
+    run,
     shrink,
     weight,
     write,
 )
 from onnx.reference import ReferenceEvaluator
+
+from apex.onnx import VerificationError
 
 
 def stream(path, frames, state, rounded=False):
@@ -90,3 +95,24 @@ def test_an_output_that_only_has_its_inputs_shape_is_no_state():
     onnx.save(mlp(), SOURCE)
     report = shrink(rows(), rows())
     assert report.half_products == 2 and not any(check.startswith("stream") for check in report.checks)
+
+
+@pytest.fixture
+def rotations():
+    """Samples of a model that turns its input. Rounded weights turn it by a slightly wrong angle."""
+    text = "g (float[1, 136] x, float[1, 136] memory) => (float[1, 136] y) { y = Gemm(memory, turn, x) }"
+    write(text, turn=np.linalg.qr(normal(136, 136))[0])
+    return [{"x": normal(1, 136, scale=0.01), "memory": normal(1, 136)} for _ in range(5)]
+
+
+def test_a_state_that_no_choice_can_hold_is_refused(rotations):
+    rotations[1]["memory"] = run(SOURCE, rotations[0])[0]
+    refused("of a stream in which 'y' is fed back", VerificationError, samples=rotations)
+
+
+def test_a_file_is_not_refused_for_a_stream_that_nobody_may_run(rotations):
+    *samples, other = rotations
+    with pytest.warns(UserWarning, match="If you feed 'y' back as 'memory'"):
+        report = shrink(*samples)
+    assert not report.verified and report.size_ratio < 0.55
+    assert_right(other)

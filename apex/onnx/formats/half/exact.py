@@ -1,5 +1,7 @@
 """The places where any rounding is too much, although the samples may not show it."""
 
+import itertools
+
 import onnx_ir as ir
 
 from apex.onnx import ops
@@ -13,6 +15,7 @@ from apex.onnx.states import carries
 _FREQUENCY_TABLE_SIZE = 1024
 _SCHEDULE_SIZE = 16_384
 _COARSE = 1 / 32  # a step between logits that changes choices, once a runtime has added in such steps
+_LINEAR = (ops.MOVES - ops.SHAPE_READERS) | {"Add", "Einsum", "Gemm", "MatMul", "Mul", "Sub"}
 _JUDGED_BY_CHOICE = ("logits", "probability", "top1")
 
 
@@ -56,16 +59,15 @@ def keep_states(evidence: Evidence, found: Findings) -> None:
     def is_elementwise(node: ir.Node) -> bool:
         return op_of(node) not in ops.PRODUCTS | ops.NORMS and is_float32(node.outputs[0])
 
+    def is_linear(node: ir.Node, _: object = None) -> bool:
+        return op_of(node) in _LINEAR
+
+    # A product usually makes a state forget. Where the stream shows otherwise, it carries the state too.
     stream = evidence.calibration.stream
-    is_slow = bool(stream and stream.is_slow)
-
-    def is_on_the_way(node: ir.Node, _: object = None) -> bool:
-        """Behind a product, a state is usually forgotten soon."""
-        return carries(node) or (is_slow and op_of(node) in ops.PRODUCTS)
-
-    for state in evidence.calibration.states:
-        carried = spread(graph, [edges[state.input]], is_on_the_way)
-        way = [n for n in upstream([edges[state.output]], is_on_the_way) if not carried.isdisjoint(n.outputs)]
+    ways = (carries, is_linear) if stream and stream.is_slow else (carries,)
+    for state, passes_on in itertools.product(evidence.calibration.states, ways):
+        carried = spread(graph, [edges[state.input]], passes_on)
+        way = [n for n in upstream([edges[state.output]], passes_on) if not carried.isdisjoint(n.outputs)]
         if steps := [node for node in way if op_of(node) not in ops.MOVES | {"If"}]:
             gates = upstream((v for n in steps if is_elementwise(n) for v in inputs_of(n)), is_elementwise)
             found.keep([*steps, *filter(is_elementwise, gates)], Reason(Cause.FRAGILE, "carries a state"))
