@@ -41,7 +41,9 @@ def on_webgpu(path: Path) -> onnxruntime.InferenceSession:
 
 def really_rounded(path: Path) -> onnxruntime.InferenceSession:
     """The CPU provider skips most rounding. Here each fp16 result is computed in fp32, and then rounded."""
-    model = onnx.shape_inference.infer_shapes(onnx.load(path))
+    model = onnx.load(path)
+    del model.graph.value_info[:]  # a converter may leave stale types there
+    model = onnx.shape_inference.infer_shapes(model)
     _round_results(model.graph)
     (options := _options()).graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
@@ -61,7 +63,7 @@ def _round_results(graph: onnx.GraphProto) -> None:
     for node in graph.node:
         nodes.append(node)
         for attribute in node.attribute:
-            if attribute.name == "to" and attribute.i == TensorProto.FLOAT16:
+            if attribute.name in ("to", "dtype") and attribute.i == TensorProto.FLOAT16:
                 attribute.i = TensorProto.FLOAT
                 names.add(node.output[0])
             elif attribute.HasField("g"):
