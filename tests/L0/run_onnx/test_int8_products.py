@@ -191,6 +191,20 @@ def test_a_branch_that_no_sample_takes_keeps_float_arithmetic():
     assert_close({"x": normal(3, 64), "flag": np.array(False)}, 1e-3)
 
 
+def test_a_branch_that_no_output_needs_may_share_a_weight():
+    write(
+        """g (float[n, 64] x, bool flag) => (float[n, 64] y) {
+            [layer] y = MatMul(x, a)
+            unused = If(flag) <
+                then_branch = one () => (float[n, 64] p) { p = MatMul(y, a) },
+                else_branch = two () => (float[n, 64] q) { q = Relu(y) }>
+        }""",
+        a=weight(),
+    )
+    assert forms(to_int8(lambda: {"x": normal(8, 64), "flag": np.array(True)})) == {"layer": "int8"}
+    assert_close({"x": normal(3, 64), "flag": np.array(False)})
+
+
 def test_a_loop_computes_in_int8_from_a_constant_of_its_own():
     values = ", ".join(map(str, weight(32, 32).ravel()))
     write(

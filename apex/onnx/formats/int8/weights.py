@@ -32,7 +32,9 @@ class Weights:
     ) -> None:
         self._target, self._nodes = target, list(source.model.graph.all_nodes())
         stored = filter(is_float32, source.model.graph.initializers.values())
-        self.readers = {weight: readers for weight in stored if (readers := _readers_of(weight))}
+        present = set(self._nodes)  # the nodes of a subgraph that has been dropped still count as readers
+        readers_of = {weight: [n for n in _readers_of(weight) if n in present] for weight in stored}
+        self.readers = {weight: readers for weight, readers in readers_of.items() if readers}
         self.barred: dict[ir.Value, Reason] = {}  # from 8 bits
         self.in_floats: dict[ir.Node, Reason] = {}  # the products that cannot compute in integers
         for weight, readers in self.readers.items():
