@@ -23,7 +23,7 @@ from apex.onnx.measures import DIFFERENCE
 from apex.onnx.report import Layer, Report
 from apex.onnx.runtimes.emulator import RunError
 from apex.onnx.runtimes.providers import Provider, ProviderError
-from apex.onnx.runtimes.timing import seconds_in_turns
+from apex.onnx.runtimes.timing import seconds_of
 from apex.onnx.source import Source
 from apex.onnx.strays import computes_a_float, strays
 from apex.onnx.trials import Trials
@@ -267,7 +267,9 @@ class Candidate:
             return {}
         self._announce("timing the file")
         paths, feeds = (self._job.source, self._job.staged), self._calibration.cases[0].feeds
-        if self._calibration.cannot_run or not (found := seconds_in_turns(self._provider, paths, feeds)):
+        if self._calibration.cannot_run or not (
+            found := seconds_of(self._provider, paths, feeds, self._source.size)
+        ):
             return {}
         return {"source_seconds": found[0], "seconds": found[1], "timed_on": self._provider.name}
 

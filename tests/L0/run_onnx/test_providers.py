@@ -81,6 +81,15 @@ def test_its_options_reach_every_session_of_the_provider(monkeypatch):
     )
 
 
+@pytest.mark.parametrize("large", [0, 1 << 30])
+def test_the_report_has_the_speed_against_the_source(large, monkeypatch):
+    monkeypatch.setattr("apex.onnx.runtimes.timing._LARGE_BYTES", large)
+    onnx.save(mlp(), SOURCE)
+    report = shrink()
+    assert report.speed == report.source_seconds / report.seconds
+    assert f"{report.speed:.2f} times the source's on CPUExecutionProvider" in str(report)
+
+
 def test_a_dead_worker_as_windows_reports_it(real_worker, monkeypatch):
     def send(message, pipe):
         raise OSError(errno.EINVAL, "Invalid argument")
