@@ -15,7 +15,7 @@ WEBGPU_ENV = LD_LIBRARY_PATH="$(VULKAN)/lib" XDG_RUNTIME_DIR="$(VULKAN)" ORT_WEB
 	VK_DRIVER_FILES="$(VULKAN)/share/vulkan/icd.d/lvp_icd.$(shell uname -m).json"
 
 .PHONY: demo test lint test-cpu-torch test-sim test-oldest-torch gpu-report sweep-casting sweep-export \
-	test-webgpu bench-webgpu dist
+	test-webgpu bench-webgpu bench-tasks bench-int8 dist
 
 demo: $(VENV)/demo.stamp
 	$(VENV)/bin/python examples/digits.py
@@ -64,6 +64,16 @@ test-webgpu: $(VENV)/webgpu.stamp
 bench-webgpu: $(VENV)/webgpu.stamp $(MODELOPT_VENV)/stamp
 	$(VENV)/bin/pip install scikit-image
 	$(WEBGPU_ENV) $(VENV)/bin/python benchmarks/onnx_webgpu.py --modelopt $(MODELOPT_VENV)/bin/python
+
+# Published files, each judged by its own application. It needs npm, for Kokoro's voices.
+bench-tasks: $(VENV)/webgpu.stamp
+	$(VENV)/bin/pip install scikit-image
+	$(WEBGPU_ENV) $(VENV)/bin/python benchmarks/onnx_tasks.py
+
+# int8 files beside onnxruntime's quantisers. It takes about 10 minutes, and draws the manual's plot again.
+bench-int8: $(VENV)/test.stamp
+	$(VENV)/bin/pip install scikit-image
+	OMP_NUM_THREADS=1 $(VENV)/bin/python benchmarks/onnx_int8.py --plot docs/plots/int8.png $(ARGS)
 
 # The wheel is built from the sdist, which shows that the sdist is complete.
 dist: $(VENV)/test.stamp

@@ -39,7 +39,7 @@ class VerificationError(RuntimeError):
 def require_packages(user: str, packages: Sequence[str] = PACKAGES) -> None:
     if missing := [name for name in packages if importlib.util.find_spec(name) is None]:
         raise ImportError(
-            f'{user} needs {", ".join(missing)}. In a clone of apex, run: pip install ".[onnx]"'
+            f'{user} needs {", ".join(missing)}. In a clone of apex, run: pip install ".[convert]"'
         )
 
 

@@ -65,4 +65,4 @@ def test_without_the_extra_the_error_names_the_install_command(tmp_path):
         [sys.executable, "-c", WITHOUT_THE_EXTRA], cwd=tmp_path, capture_output=True, text=True
     )
     last_line = result.stderr.strip().splitlines()[-1]
-    assert last_line.startswith("ImportError") and 'pip install ".[onnx]"' in last_line
+    assert last_line.startswith("ImportError") and 'pip install ".[convert]"' in last_line

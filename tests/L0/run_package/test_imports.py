@@ -83,7 +83,7 @@ assert "torch._dynamo" not in sys.modules and not torch.cuda.is_initialized()
 try:
     apex.amp.export_onnx(torch.nn.Linear(2, 2), torch.ones(2), "model.onnx")
 except ImportError as error:
-    assert 'pip install ".[onnx]"' in str(error)
+    assert 'pip install ".[convert]"' in str(error)
 else:
     raise AssertionError
 """
