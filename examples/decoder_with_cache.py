@@ -5,6 +5,7 @@ python examples/decoder_with_cache.py --precision int8
 """
 
 import argparse
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -30,7 +31,7 @@ class CachedDecoder(torch.nn.Module):
 
     def __init__(self, model: Any) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.keywords = model, list(inspect.signature(model.forward).parameters)
         self.cache_names = [
             f"{n}.{kind}" for n in range(model.config.num_hidden_layers) for kind in ("key", "value")
         ]
@@ -50,20 +51,20 @@ class CachedDecoder(torch.nn.Module):
         past: list[torch.Tensor],
     ) -> list[torch.Tensor]:
         cache = transformers.DynamicCache(zip(past[::2], past[1::2], strict=True))
-        outputs = self.model(
-            input_ids, attention_mask=attention_mask, position_ids=position_ids, past_key_values=cache
-        )
-        return [
-            outputs.logits,
-            *(x for layer in outputs.past_key_values.layers for x in (layer.keys, layer.values)),
-        ]
+        return self._run(input_ids, cache, attention_mask=attention_mask, position_ids=position_ids)
+
+    def _run(self, input_ids: torch.Tensor, cache: Any, **more: torch.Tensor) -> list[torch.Tensor]:
+        """The logits, and the cache that the call has extended. Its keyword depends on the release."""
+        keyword = "cache" if "cache" in self.keywords else "past_key_values"
+        logits = self.model(input_ids, use_cache=True, **{keyword: cache}, **more).logits
+        return [logits, *(x for layer in cache.layers for x in (layer.keys, layer.values))]
 
     def sample(self, tokens: torch.Tensor, new: int) -> tuple[Any, ...]:
         """The arguments for the last `new` tokens, with those before them in the cache."""
         with torch.no_grad():
-            layers = self.model(tokens[:, :-new], use_cache=True).past_key_values.layers
+            _, *past = self._run(tokens[:, :-new], transformers.DynamicCache())
         positions = torch.arange(tokens.shape[1]).expand_as(tokens)[:, -new:]
-        past = [x.contiguous() for layer in layers for x in (layer.keys, layer.values)]
+        past = [x.contiguous() for x in past]
         return tokens[:, -new:].contiguous(), torch.ones_like(tokens), positions.contiguous(), past
 
     def export_options(self) -> dict[str, Any]:

@@ -15,10 +15,12 @@ EXAMPLES = Path(__file__).parents[3] / "examples"
 
 
 def saved_tokenizer(texts, folder):
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(unk_token="?"))
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(unk_token="[UNK]"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    words.train_from_iterator(texts, tokenizers.trainers.WordLevelTrainer(special_tokens=["_", "?"]))
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="_", unk_token="?")
+    words.train_from_iterator(texts, tokenizers.trainers.WordLevelTrainer(special_tokens=["[PAD]", "[UNK]"]))
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, pad_token="[PAD]", unk_token="[UNK]"
+    )
     tokenizer.save_pretrained(folder)
     return tokenizer
 

@@ -45,7 +45,7 @@ def test_a_plugin_is_found_by_its_module_or_by_its_provider(name, tmp_path, monk
         shrink(provider=name)
 
 
-@pytest.mark.parametrize("name", ["cuda", "tensorrt"])
+@pytest.mark.parametrize("name", ["CUDAExecutionProvider", "tensorrt"])
 def test_the_libraries_that_pip_installed_are_loaded_first(name, monkeypatch):
     calls = []
     monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: calls.append("preload"))
