@@ -14,7 +14,17 @@ from apex.onnx.arrays import Arrays, is_float, peak_of
 from apex.onnx.bounds import Bounds
 from apex.onnx.graph import branch_results, inputs_of, is_float32, name_of, op_of, upstream
 from apex.onnx.job import EVERY_OUTPUT, Callbacks, Case, Options
-from apex.onnx.measures import DIFFERENCE, LOGITS, MEASURES, PROBABILITY, TOP1, Measure, Score, unmasked
+from apex.onnx.measures import (
+    COSINE,
+    DIFFERENCE,
+    LOGITS,
+    MEASURES,
+    PROBABILITY,
+    TOP1,
+    Measure,
+    Score,
+    unmasked,
+)
 from apex.onnx.norms import is_norm
 
 _ENOUGH = 4  # values, to show an offset
@@ -23,7 +33,11 @@ _FINEST = 1e-4  # of an offset. A smaller range is taken for a constant.
 _VOCABULARY = 256
 _LOGIT_SPREADS = (0.1, 30.0)
 _ACTIVATIONS = ops.RECTIFIERS | ops.BOUNDED - {"Tanh"}  # some models cap their logits with a tanh
-_KEEP_AXES = {"Add", "Cast", "Div", "Identity", "Mul", "Relu", "Resize", "Sigmoid", "Sub", "Tanh", "Where"}
+_MOVE_AXES = {"Flatten", "Gather", "GatherND", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
+_LARGE = 8  # beside a score
+_FEW_COLUMNS = 16  # so that each may have a meaning of its own
+_MANY_VALUES = 64  # which are not all near zero by chance
+_GROSS = 0.2  # an l2 error that no other input makes up for
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,13 +145,19 @@ class Chooser:
     def _criterion(self, value: ir.Value, measure: Measure, *, is_asked_for: bool = False) -> Criterion:
         name, rank = name_of(value), min((x.ndim for x in self._arrays(value)), default=0)
         axis = _class_axis(value) if measure.name in ("cosine", "logits", "top1") else -1
-        tolerance = self._tolerance(name, measure, is_asked_for)
+        axis = axis if -rank <= axis < rank else -1
+        if measure is COSINE and (arrays := list(map(np.atleast_1d, self._arrays(value)))):
+            axis = axis if any(x.shape[axis] > 1 for x in arrays) else -1
+            if all(x.shape[axis] == 1 for x in arrays):
+                raise ValueError(
+                    f"The output {name!r} has one column, so it has no cosine: change the metric."
+                )
         return Criterion(
             name,
             (name,),
             measure,
-            tolerance,
-            axis if -rank <= axis < rank else -1,
+            self._tolerance(name, measure, is_asked_for),
+            axis,
             None,
             _is_amount(value),
             is_asked_for,
@@ -174,7 +194,9 @@ class Chooser:
             found = self._criterion(value, _LABELS)
             return dataclasses.replace(found, tolerance=0.0) if is_strict else found
         if self._usual or not all(map(is_float, arrays)):
-            return self._criterion(value, self._usual or DIFFERENCE)
+            return self._criterion(
+                value, _with_small_parts(self._usual, arrays) if self._usual else DIFFERENCE
+            )
         if self._is_probability(value, arrays):
             return self._criterion(value, PROBABILITY)
         measure = _about_offset(arrays)
@@ -212,6 +234,12 @@ def _about_offset(arrays: Sequence[np.ndarray]) -> Measure:
     has_offset = (
         sum(x.size for x in arrays) >= _ENOUGH and _FINEST * abs(nearest) < extent < abs(nearest) / _OFFSET
     )
+    is_table = all(x.ndim in (1, 2) and unmasked(x).all() for x in arrays)
+    is_table = is_table and len({x.shape[-1] for x in arrays}) == 1
+    if is_table and not has_offset and 1 < arrays[0].shape[-1] <= _FEW_COLUMNS:
+        rows = np.vstack(arrays)
+        if len(rows) >= _ENOUGH:
+            return _by_columns(rows)
     offset = nearest if has_offset else 0.0
     scale = peak_of(ends - offset)
 
@@ -226,6 +254,25 @@ def _about_offset(arrays: Sequence[np.ndarray]) -> Measure:
     return dataclasses.replace(DIFFERENCE, compare=compare)
 
 
+def _by_columns(rows: np.ndarray) -> Measure:
+    """`difference` for a few columns, each of which has the offset and the scale that all samples show."""
+    nearest, extents = np.clip(0, rows.min(0), rows.max(0)), np.ptp(rows, axis=0)
+    sizes = np.abs(nearest)
+    offsets = np.where(
+        (sizes > _LARGE) & (_FINEST * sizes < extents) & (extents * _LARGE < sizes), nearest, 0
+    )
+    peaks = np.abs(rows - offsets).max(0)
+
+    def compare(actual: np.ndarray, expected: np.ndarray) -> Score:
+        if expected.shape[-1] != len(peaks) or expected.ndim > 2:  # a varied input may have another shape
+            return DIFFERENCE.compare(actual, expected)
+        # One more row, which is right, keeps a value that is near zero by chance from setting a scale.
+        scales = np.minimum(peaks, peak_of(expected - offsets))
+        return DIFFERENCE.compare(*(np.vstack([x - offsets, scales]) for x in (actual, expected)))
+
+    return dataclasses.replace(DIFFERENCE, compare=compare)
+
+
 def _with_logits(measure: Measure) -> Measure:
     """That they are logits is a guess, so the values themselves have to hold as well."""
 
@@ -234,6 +281,26 @@ def _with_logits(measure: Measure) -> Measure:
         return max(LOGITS.compare(actual, expected), measure.compare(*plain))
 
     return dataclasses.replace(LOGITS, compare=compare)
+
+
+def _with_small_parts(measure: Measure, arrays: Sequence[np.ndarray]) -> Measure:
+    """In a sum of squares, coordinates hide the errors of scores, and loud inputs those of quiet ones."""
+    wholes = [score.whole for x in arrays for score in measure.scores(x, x)]
+    typical = sum(wholes) / max(len(wholes), 1)
+
+    def compare(actual: np.ndarray, expected: np.ndarray) -> Score:
+        amount, whole = measure.compare(actual, expected)
+        if expected.size >= _MANY_VALUES and 0 < whole < typical and amount > _GROSS**2 * whole:
+            amount, whole = amount * typical / whole, typical
+        for axis in range(expected.ndim):
+            others = tuple(other for other in range(expected.ndim) if other != axis)
+            is_score = (expected.min(others) >= 0) & (expected.max(others) <= 1)
+            if 0 < is_score.sum() < len(is_score) and np.abs(expected).max(others)[~is_score].min() > _LARGE:
+                part = measure.compare(*(x.compress(is_score, axis) for x in (actual, expected)))
+                amount = max(amount, whole * part.amount / max(part.whole, 1.0))
+        return Score(amount, whole)
+
+    return dataclasses.replace(measure, compare=compare)
 
 
 def last_makers(value: ir.Value) -> set[ir.Node]:
@@ -284,7 +351,12 @@ def _is_logits(value: ir.Value, arrays: Sequence[np.ndarray]) -> bool:
 
 def _class_axis(value: ir.Value) -> int:
     """The last, unless the graph shows that it is a softmax's or a convolution's channels."""
-    while (node := value.producer()) and op_of(node) in _KEEP_AXES:
+
+    def keeps_axes(node: ir.Node) -> bool:
+        is_reshaped = op_of(node) in _MOVE_AXES or not node.attributes.get_int("keepdims", 1)
+        return not is_reshaped and op_of(node) not in ops.PRODUCTS | ops.SOFTMAXES and bool(inputs_of(node))
+
+    while (node := value.producer()) and keeps_axes(node):
         value = max(inputs_of(node), key=lambda given: (is_float32(given), given.const_value is None))
     if node and op_of(node) in ops.SOFTMAXES:
         return node.attributes.get_int("axis", -1) if (node.version or 13) >= 13 else -1

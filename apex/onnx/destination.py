@@ -1,9 +1,9 @@
 """Build beside the target, and replace the earlier file and its data only when all is well."""
 
 import contextlib
-import filecmp
 import itertools
 import os
+import re
 import shutil
 import signal
 import tempfile
@@ -91,17 +91,23 @@ class Destination:
         yield from (f"{self.path.name}.{number}.data" for number in itertools.count(1))
 
     def _own_data(self) -> Path | None:
-        """The data that was written here for the earlier file, unless a copy of that file reads it too."""
-        if not self.path.exists() or self.path.stat().st_size > _LARGEST_GRAPH:
+        """The data that was written here for the earlier file, unless another model reads it too."""
+        if not self.path.exists():
             return None
-        graph, ending = self.path.read_bytes(), signature(self.path.name)
         others = [path for path in self.path.parent.iterdir() if path != self.path and _is_plain(path)]
-        for data in others:
-            is_read = data.name.endswith(".data") and os.fsencode(data.name) in graph
-            if is_read and os.access(data, os.W_OK) and _ends_with(data, ending):
-                readable = (path for path in others if os.access(path, os.R_OK))
-                return None if any(filecmp.cmp(path, self.path, False) for path in readable) else data
+        for data in (path for path in others if path.name.endswith(".data") and os.access(path, os.W_OK)):
+            if _ends_with(data, signature(self.path.name)) and _reads(self.path, data):
+                return None if any(_reads(path, data) for path in others if path != data) else data
         return None
+
+
+def _reads(model: Path, data: Path) -> bool:
+    """Whether it is an ONNX file, which starts with its version, and names that location for a tensor."""
+    if not os.access(model, os.R_OK) or model.stat().st_size > _LARGEST_GRAPH:
+        return False
+    location = rb"(?s)location\x12.{1,2}(\./)?" + re.escape(os.fsencode(data.name))
+    with model.open("rb") as file:
+        return file.read(1) == b"\x08" and re.search(location, file.read()) is not None
 
 
 def _is_plain(path: Path) -> bool:

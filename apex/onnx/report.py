@@ -188,6 +188,7 @@ class Report:
             "stored in fp32": _grouped(self.fp32_weights),
             "error": self._error_lines(),
             **{title: [text] for title, text in self._evidence().items()},
+            "verified": ["yes" if self.verified else "no"],
         }
 
     def __repr__(self) -> str:

@@ -111,7 +111,13 @@ def test_its_own_data_is_replaced_and_does_not_pile_up():
     assert_right()
 
 
-@pytest.mark.parametrize("keep", [shutil.copy, os.rename])
+def save_an_edited_copy(source, target):
+    model = onnx.load(source, load_external_data=False)
+    model.doc_string = "the earlier one"
+    onnx.save(model, target)
+
+
+@pytest.mark.parametrize("keep", [shutil.copy, os.rename, save_an_edited_copy])
 def test_its_own_data_stays_for_a_copy_that_reads_it(keep):
     save_with_data(SOURCE)
     shrink()

@@ -196,3 +196,12 @@ def test_a_written_out_norm_behind_a_table_stays_in_16_bits():
     )
     assert shrink({"ids": np.array([5, 1, 9])}).verified and types_of("Sqrt") == ["float16"]
     assert_right({"ids": np.arange(64)})
+
+
+@pytest.mark.parametrize("precision", ["fp16", "int8"])
+def test_whole_numbers_in_one_column_of_a_table(precision):
+    table = normal(300, 64)
+    table[:, 0] = np.arange(300) * 7 + 1000
+    write("g (int64[n] i) => (float[n, 64] y) { y = Gather(t, i) }", t=table)
+    shrink(*({"i": np.arange(9) + 9 * index} for index in range(6)), precision=precision)
+    assert np.array_equal(run_rounded(RESULT, {"i": np.arange(300)})[0][:, 0], table[:, 0])

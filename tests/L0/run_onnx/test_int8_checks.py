@@ -193,3 +193,44 @@ def test_an_int8_file_can_be_converted_again():
     os.replace(RESULT, SOURCE)
     to_int8(inputs(16, 64))
     assert_close(rows(7))
+
+
+def test_a_large_column_does_not_wipe_out_a_table():
+    table = normal(300, 64)
+    table[:, 0] += 1000
+    write("g (int64[n] i) => (float[n, 64] y) { y = Gather(t, i) }", t=table)
+    to_int8(lambda: {"i": np.abs(normal(9, scale=50)).astype(np.int64)})
+    np.testing.assert_allclose(run(RESULT, {"i": np.arange(300)})[0][:, 1:], table[:, 1:], atol=0.01)
+
+
+def test_scores_beside_pixel_coordinates_are_judged_by_themselves():
+    write(
+        """g (float[1, 16, 200] x) => (float[1, 24, 200] y) {
+            c = Conv(x, first)
+            r = Relu(c)
+            shifts = Conv(r, to_boxes)
+            boxes = Add(shifts, grid)
+            logits = Conv(r, to_scores)
+            scores = Sigmoid(logits)
+            y = Concat<axis = 1>(boxes, scores)
+        }""",
+        first=normal(128, 16, 1, scale=0.25),
+        to_boxes=normal(4, 128, 1, scale=0.3),
+        to_scores=normal(20, 128, 1, scale=0.5),
+        grid=np.tile(np.linspace(0, 640, 200, dtype=np.float32), (1, 4, 1)),
+    )
+    *samples, unseen = np.random.default_rng(0).standard_t(4, (17, 1, 16, 200)).astype(np.float32)
+    to_int8(lambda: {"x": samples.pop()}, count=len(samples))
+    assert l2(*(run(path, {"x": unseen})[0][:, 4:] for path in (RESULT, SOURCE))) < 0.05
+
+
+def test_loud_samples_do_not_hide_quiet_ones():
+    write(
+        "g (float[1, 16, n] x) => (float[1, 16, n] y) { c = Conv(x, a) r = Relu(c) y = Conv(r, b) }",
+        a=normal(64, 16, 1, scale=0.25),
+        b=normal(16, 64, 1, scale=0.125),
+    )
+    levels = [1, 0.003] * 6
+    to_int8(lambda: {"x": normal(1, 16, 100, scale=levels.pop())}, count=len(levels))
+    quiet = {"x": normal(1, 16, 100, scale=0.003)}
+    assert l2(run(RESULT, quiet)[0], run(SOURCE, quiet)[0]) < 0.2

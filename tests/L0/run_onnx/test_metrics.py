@@ -7,6 +7,7 @@ from L0.run_onnx.models import (
     SOURCE,
     assert_right,
     error,
+    normal,
     refused,
     rows,
     run,
@@ -149,3 +150,45 @@ def test_labels_that_change_on_the_samples_are_mended(kind, ending):
 def test_labels_that_cannot_be_mended_are_refused():
     write(LABELS.format("int64", "y = Identity(i)"), a=1 + weight(scale=1e-3), offset=np.float32(0))
     refused("no label may change", VerificationError, samples=[rows(100)])
+
+
+@pytest.mark.parametrize(("last", "size"), [("GlobalAveragePool", 1), ("LeakyRelu", 4)])
+def test_top1_finds_the_channels_of_a_convolution(last, size):
+    write(
+        f"g (float[n, 64, 4, 4] x) => (float[n, 32, {size}, {size}] y) {{ c = Conv(x, w) y = {last}(c) }}",
+        w=normal(1, 64, 1, 1, scale=0.125) + normal(32, 64, 1, 1, scale=0.01),
+    )
+    shrink(*({"x": normal(16, 64, 4, 4)} for _ in range(9)), precision="int8", metric="top1")
+    feeds = {"x": normal(500, 64, 4, 4)}
+    assert np.mean(run(RESULT, feeds)[0].argmax(1) != run(SOURCE, feeds)[0].argmax(1)) < 0.06
+
+
+def test_the_cosine_of_a_pooled_embedding():
+    text = "g (float[n, 64, 4, 4] x) => (float[n, 128, 1, 1] y) { c = Conv(x, w) y = GlobalAveragePool(c) }"
+    write(text, w=normal(128, 64, 1, 1, scale=0.125))
+    report = shrink(*({"x": normal(16, 64, 4, 4)} for _ in range(9)), metric="cosine")
+    assert report.verified and 0 < report.errors["y"] < 1e-5
+    assert_right({"x": normal(3, 64, 4, 4)})
+
+
+def test_a_single_number_has_no_cosine():
+    write("g (float[n, 64] x) => (float[n, 1] y) { y = MatMul(x, w) }", w=weight(64, 1))
+    with pytest.raises(ValueError, match="no cosine"):
+        shrink(metric="cosine")
+
+
+def test_the_unit_of_a_regression_does_not_get_it_refused():
+    text = "g (float[n, 64] x) => (float[n, 8] y) { h = MatMul(x, a) r = Relu(h) y = MatMul(r, b) }"
+    for _ in range(4):
+        write(text, a=weight(), b=weight(64, 8, scale=1000))
+        report = shrink(*(rows(1) for _ in range(12)))
+        assert report.verified and report.half_products == 2
+        assert_right()
+
+
+def test_columns_with_offsets_of_their_own():
+    text = "g (float[n, 64] x) => (float[n, 2] y) { h = MatMul(x, w) y = Add(h, place) }"
+    write(text, w=weight(64, 2, scale=0.02), place=np.float32([48.85, -122.3]))
+    shrink(*(rows() for _ in range(6)))
+    feeds = rows(200)
+    np.testing.assert_allclose(run_rounded(RESULT, feeds)[0], run(SOURCE, feeds)[0], atol=1e-3, rtol=0)

@@ -75,7 +75,7 @@ def _sort_constants(evidence: Evidence, found: Findings, in_safe_norm: set[ir.No
         )
         if peak > evidence.largest or (0 < peak < evidence.smallest and not may_vanish):
             found.constants[name] = f"holds {peak:.3g}"
-        elif peak > evidence.last_whole and _loses_whole_numbers(array, evidence.dtype):
+        elif peak > evidence.last_whole and _loses_whole_numbers(array, evidence):
             found.constants[name] = growth.WHOLE_CONSTANT
         elif any(map(ops.is_quantized, value.consumers())):
             found.constants[name] = "is a quantisation scale"
@@ -90,9 +90,11 @@ def _constants(model: ir.Model) -> Iterator[tuple[ir.Value, np.ndarray]]:
             yield node.outputs[0], node.attributes["value"].as_tensor().numpy()
 
 
-def _loses_whole_numbers(table: np.ndarray, dtype: ir.DataType) -> bool:
-    is_changed = not np.array_equal(table, table.astype(dtype.numpy()).astype(table.dtype))
-    return bool(is_changed and table.min() > MASK_FILL and is_whole(table))
+def _loses_whole_numbers(table: np.ndarray, evidence: Evidence) -> bool:
+    """They may be one column of it."""
+    large = table[np.abs(table) > evidence.last_whole]
+    is_changed = not np.array_equal(large, large.astype(evidence.dtype.numpy()).astype(table.dtype))
+    return bool(is_changed and table.min() > MASK_FILL and is_whole(large))
 
 
 def _asked_or_constant(node: ir.Node, evidence: Evidence, found: Findings) -> Iterator[Reason]:

@@ -57,7 +57,11 @@ class Weights:
                 self.barred[weight] = Reason(Cause.UNSUPPORTED, "its weight is small")
             else:
                 is_looked_up = any(looks_up_rows(node, weight) for node in self.readers[weight])
-                self.tables[weight] = tables.fit(weight, is_looked_up=is_looked_up)
+                table = tables.fit(weight, is_looked_up=is_looked_up)
+                if 2 * np.count_nonzero(table.codes) < np.count_nonzero(read(weight.const_value)):
+                    self.barred[weight] = Reason(Cause.RANGE, "most of its weight would round to zero")
+                else:
+                    self.tables[weight] = table
 
     def in_order(self) -> list[ir.Value]:
         """Those that may be in 8 bits, as the graph comes to them."""
