@@ -211,7 +211,7 @@ class Forward(WeakMethod):
                 return forward(module, *args, **kwargs) if output is None else output
             elif link.idles_in and policy is link.model.mixed and scope.plain_policy() and not thread.export:
                 return link.run_idly(module, args, kwargs)
-        return self.__func__(self.__self__, *args, **kwargs)
+        return self.function(self.owner(), *args, **kwargs)
 
 
 @only_inlined_by_dynamo

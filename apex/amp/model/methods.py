@@ -19,6 +19,7 @@ class WeakMethod:
 
     def __init__(self, function: Callable[..., Any], module: nn.Module) -> None:
         self.__func__, self.__module__, self.__doc__ = function, function.__module__, function.__doc__
+        self.function = function  # dynamo before torch 2.14 looks for `__func__` on a real method's class
         self.module: Callable[[], Any] = weakref.ref(module)
 
     @property  # type: ignore[misc]
@@ -27,6 +28,9 @@ class WeakMethod:
 
     @property
     def __self__(self) -> nn.Module:
+        return self.owner()
+
+    def owner(self) -> nn.Module:
         if (module := self.module()) is None:
             raise ReferenceError("The module of this method has been freed. Keep the module, not the method.")
         return module
@@ -36,7 +40,7 @@ class WeakMethod:
 
     @passed_over_by_dynamo
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.__func__(self.__self__, *args, **kwargs)
+        return self.function(self.owner(), *args, **kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return getattr, (self.__self__, self.__func__.__name__)

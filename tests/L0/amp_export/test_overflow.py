@@ -96,7 +96,9 @@ class Logits(nn.Module):
         self.model = model
 
     def forward(self, tokens):
-        return self.model(tokens, attention_mask=torch.ones_like(tokens), use_cache=False).logits
+        # transformers 4 would build its mask with vmap, which TorchScript cannot trace.
+        mask = torch.full((8, 8), torch.finfo(torch.float32).min).triu(1).expand(2, 1, 8, 8)
+        return self.model(tokens, attention_mask=mask, use_cache=False).logits
 
 
 def gpt2_with_loud_scores(upcast):
