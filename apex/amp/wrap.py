@@ -14,6 +14,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.graph import GradientEdge
 from torch.compiler import is_dynamo_compiling
 
 from apex._nested import tensors_in
@@ -152,17 +153,26 @@ def _backward(func: Any, args: Args, kwargs: Kwargs) -> Call:
 
 def run_backward(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A mode is off inside its own handler, but checkpoints recompute in there."""
+    if func is Tensor.backward:  # or the mode would be asked again, outside the caller's `disable_casts`
+        func, kwargs["grad_tensors"] = torch.autograd.backward, kwargs.pop("gradient", None)
     if func is torch.autograd.backward:
-        if (listener := getattr(torch_autograd.running_node(), "amp_on_inner_pass", None)) is not None:
-            listener(args[0])
-        if inputs := kwargs.get("inputs"):  # a master's gradient arrives at its weight
-            kwargs["inputs"] = (*inputs, *(master.param for master in masters_of(inputs) if master))
+        _announce_inner_pass(func, args, kwargs)
+        if (inputs := kwargs.get("inputs")) is not None:  # a master's gradient arrives at its weight
+            inputs = inputs.values() if isinstance(inputs, dict) else inputs
+            inputs = [inputs] if isinstance(inputs, (Tensor, GradientEdge)) else [*inputs]
+            kwargs["inputs"] = [*inputs, *(master.param for master in masters_of(inputs) if master)]
     earlier = scope.outside(CastMode(only_recomputes=thread.disabled))
     try:
         with _for_batched_gradients() if in_functorch_transform() else contextlib.nullcontext():
             return without_override_check(func)(*args, **kwargs)
     finally:
         scope.leave(earlier)
+
+
+def _announce_inner_pass(func: Any, args: Args, kwargs: Kwargs) -> Call:
+    if (listener := getattr(torch_autograd.running_node(), "amp_on_inner_pass", None)) is not None:
+        listener(args[0])
+    return func, args, kwargs
 
 
 def _for_batched_gradients() -> Any:
@@ -243,3 +253,5 @@ _SPECIAL: dict[Any, Prepare] = {
     **dict.fromkeys((Tensor.zero_, torch._foreach_zero_), _zero),
     **dict.fromkeys((Tensor.untyped_storage, Tensor.storage, Tensor.resize_, Tensor.resize_as_), _may_resize),
 }
+if torch.__version__ < "2.11":  # no mode sees `autograd.backward`, but a checkpoint asks this of its outputs
+    _SPECIAL[Tensor.requires_grad.__get__] = _announce_inner_pass  # type: ignore[attr-defined]
