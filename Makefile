@@ -14,7 +14,7 @@ VULKAN := $(CURDIR)/$(VENV)/vulkan
 WEBGPU_ENV = LD_LIBRARY_PATH="$(VULKAN)/lib" XDG_RUNTIME_DIR="$(VULKAN)" ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER=1 \
 	VK_DRIVER_FILES="$(VULKAN)/share/vulkan/icd.d/lvp_icd.$(shell uname -m).json"
 
-.PHONY: demo test lint test-cpu-torch test-sim test-oldest-torch gpu-report sweep-casting sweep-export \
+.PHONY: demo test test-pretrained lint test-cpu-torch test-sim test-oldest-torch gpu-report sweep-casting sweep-export \
 	test-webgpu bench-webgpu bench-tasks bench-int8 dist
 
 demo: $(VENV)/demo.stamp
@@ -22,7 +22,10 @@ demo: $(VENV)/demo.stamp
 
 test: $(VENV)/test.stamp
 	$(VENV)/bin/python -m apex
-	$(PYTEST_ENV) $(VENV)/bin/pytest $(PYTEST_FLAGS) tests/L0
+	$(PYTEST_ENV) $(VENV)/bin/pytest $(PYTEST_FLAGS) -m "not download" tests/L0
+
+test-pretrained: $(VENV)/test.stamp
+	$(PYTEST_ENV) $(VENV)/bin/pytest $(PYTEST_FLAGS) -m download tests/L0
 
 lint: $(VENV)/test.stamp
 	$(VENV)/bin/ruff check
